@@ -1,0 +1,9 @@
+"""The defaults, for presets and for users' own config files to start from."""
+
+from ml_collections import ConfigDict
+
+from seqjax.config.loading import default_config
+
+
+def get_config() -> ConfigDict:
+    return default_config()

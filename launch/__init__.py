@@ -1,0 +1,1 @@
+"""Launchers that start seqjax on many hosts. Nothing here imports JAX."""

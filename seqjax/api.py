@@ -1,0 +1,116 @@
+"""The Python interface. Each function checks its arguments before it imports JAX."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from seqjax.errors import UserError
+
+if TYPE_CHECKING:
+    from seqjax.config.loading import ConfigSource
+    from seqjax.evaluation.model import Model
+    from seqjax.files import PathLike, Paths
+
+
+def prepare(
+    inputs: Paths,
+    out: PathLike,
+    *,
+    task: str = "lm",
+    valid: Paths | None = None,
+    tokenizer: PathLike | None = None,
+    vocab_size: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> str:
+    """Tokenizes raw files into the folder `out`, and returns its path.
+
+    `overrides` sets `seed` and the `data.*` keys. Run again, it keeps the finished shards.
+    """
+    from seqjax import console, files
+    from seqjax.config import values
+    from seqjax.config.loading import load_config
+    from seqjax.config.validation import validate_data
+
+    chosen = values.flatten(overrides or {})
+    if tokenizer is not None:
+        chosen["data.tokenizer"] = os.fspath(tokenizer)
+    if vocab_size is not None:
+        chosen["data.vocab_size"] = vocab_size
+    config = load_config({"task": task}, chosen)
+    for key in chosen:
+        if key != "seed" and not key.startswith("data."):
+            raise UserError(f"{key} has no effect on prepare, which takes seed and data.* keys.")
+    validate_data(config.data, chosen.keys(), has_valid=bool(valid))
+
+    from seqjax.data import preparation
+    from seqjax.tasks import TASKS
+
+    request = preparation.Request(
+        task,
+        TASKS[task].codec,
+        config.data,
+        config.seed,
+        files.as_list(inputs),
+        files.as_list(valid),
+    )
+    prepared = preparation.prepare(request, out)
+    console.say(prepared.describe())
+    return str(prepared.folder)
+
+
+def train(
+    config: ConfigSource,
+    *,
+    data: Paths | None = None,
+    valid: Paths | None = None,
+    out: PathLike | None = None,
+    init: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> str:
+    """Trains, or continues the run in `out`, and returns that folder's path.
+
+    `config` is a preset name, a .py file, a ConfigDict or a dictionary. `overrides` maps dotted
+    keys to values. `out` defaults to runs/NAME, after the config.
+    """
+    from seqjax.config import values
+    from seqjax.config.loading import load_config
+    from seqjax.config.validation import validate, validate_data
+
+    chosen = values.flatten(overrides or {})
+    settings = load_config(config, chosen)
+    validate_data(settings.data, chosen.keys(), has_valid=bool(valid))
+    if init is None:  # Otherwise the architecture is not known yet.
+        validate(settings)
+    if not data and not settings.data.builtin:
+        raise UserError(
+            "there is nothing to train on. Give --data: raw files, or a prepared folder."
+        )
+
+    from seqjax import files
+
+    name = pathlib.Path(config).stem if isinstance(config, str | os.PathLike) else "run"
+    folder = files.resolve(out if out is not None else f"runs/{name}")
+    data, valid = files.as_list(data), files.as_list(valid)
+    files.require_existing([*data, *valid])
+
+    from seqjax.training import run
+    from seqjax.training.setup import Job
+
+    start = None if init is None else os.fspath(init)
+    run.train(Job(settings, frozenset(chosen), data, valid, folder, start))
+    return str(folder)
+
+
+def load(model: PathLike, *, overrides: Mapping[str, Any] | None = None) -> Model:
+    """Opens a run folder: its best checkpoint, or else its latest.
+
+    `overrides` sets how it runs here: `mesh.*`, `precision.*`, `performance.*`, `batch.tokens`.
+    """
+    from seqjax.evaluation.model import Model
+    from seqjax.evaluation.runtime import Runtime
+    from seqjax.storage.models import open_model
+
+    return Model(Runtime(open_model(model), overrides or {}))

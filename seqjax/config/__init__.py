@@ -1,0 +1,1 @@
+"""Settings: a ConfigDict outside, frozen dataclasses inside."""

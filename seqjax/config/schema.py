@@ -1,0 +1,211 @@
+"""Every setting, with its default, meaning and range. docs/config.md is generated from here."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def setting(default: T, doc: str, *, free: bool = False, **rules: Any) -> T:
+    """A config key. `rules` are choices, at_least, above, at_most and below.
+
+    A `free` key leaves the course of a run as it is, so it may change when the run resumes.
+    """
+    return field(default=default, metadata={"doc": doc, "free": free, **rules})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    tokenizer: str = setting(
+        "sentencepiece", "sentencepiece, char, a .model or tokenizer.json file, a model or a hub id"
+    )
+    vocab_size: int = setting(32768, "size of a SentencePiece vocabulary to train", at_least=260)
+    valid_fraction: float = setting(
+        -1.0,
+        "share held out without --valid; -1 is 5%, up to 20 million characters",
+        at_least=-1,
+        below=1,
+    )
+    encoding: str = setting("utf-8", "encoding of raw text files")
+    columns: str = setting("", "fields to read from JSON Lines and Parquet, comma-separated")
+    line_documents: bool = setting(False, "each line of a .txt file is a document")
+    shard_characters: int = setting(2**25, "characters of text per shard", at_least=1)
+    builtin: str = setting(
+        "", "text to train on when --data is not given", choices=("", "pydoc"), free=True
+    )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: int = setting(12, "Transformer blocks", at_least=1)
+    width: int = setting(768, "size of the residual stream", at_least=1)
+    heads: int = setting(12, "query heads", at_least=1)
+    kv_heads: int = setting(0, "key and value heads; 0 is one per query head", at_least=0)
+    head_width: int = setting(0, "size of a head; 0 is width / heads", at_least=0)
+    mlp_width: int = setting(
+        0, "hidden size of the feed-forward layer; 0 is 4 × width (8/3 for swiglu)", at_least=0
+    )
+    context: int = setting(1024, "most tokens that the model reads at once", at_least=2)
+    positions: str = setting("learned", "position encoding", choices=("learned", "rotary"))
+    rotary_base: float = setting(10000.0, "base of the rotary frequencies", above=0)
+    norm: str = setting("layer", "LayerNorm or RMSNorm", choices=("layer", "rms"))
+    norm_epsilon: float = setting(1e-5, "added to the variance in each norm", above=0)
+    activation: str = setting(
+        "gelu",
+        "gelu is the tanh form of GPT-2; relu2 is squared ReLU",
+        choices=("gelu", "gelu_exact", "relu2", "swiglu"),
+    )
+    qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys")
+    bias: bool = setting(True, "biases in the projections and in LayerNorm")
+    tie_embeddings: bool = setting(True, "the output layer is the token table")
+    init: str = setting(
+        "gpt2",
+        "gpt2 is normal(0.02); fan_in scales by input size and starts output layers at zero",
+        choices=("gpt2", "fan_in"),
+    )
+    dropout: float = setting(0.0, "on embeddings and residual branches", at_least=0, below=1)
+    attention_dropout: float = setting(
+        0.0, "on attention weights; rules out the fused kernels", at_least=0, below=1
+    )
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_width or self.width // self.heads
+
+    @property
+    def mlp_size(self) -> int:
+        # SwiGLU has three matrices, so 8/3 gives it the parameters of the usual two.
+        gated = -(-8 * self.width // (3 * 64)) * 64
+        return self.mlp_width or (gated if self.activation == "swiglu" else 4 * self.width)
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    tokens: int = setting(16384, "token slots per update, over all hosts", at_least=2)
+    length: int = setting(0, "longest training row; 0 is model.context", at_least=0)
+    accumulate: int = setting(
+        0, "micro-batches per update; 0 is as few as device_tokens allows", at_least=0, free=True
+    )
+    device_tokens: int = setting(
+        16384, "most slots per device and micro-batch when accumulate is 0", at_least=1, free=True
+    )
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    data: int = setting(-1, "copies of the model; -1 takes the devices that remain", free=True)
+    fsdp: int = setting(1, "devices that split the batch, parameters and optimizer", free=True)
+    tensor: int = setting(1, "devices that split heads, MLP and vocabulary", free=True)
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    compute: str = setting(
+        "auto",
+        "type of the matrix products; parameters stay float32",
+        choices=("auto", "float32", "bfloat16"),
+        free=True,
+    )
+
+
+@dataclass(frozen=True)
+class PerformanceConfig:
+    attention: str = setting(
+        "auto", "attention kernel", choices=("auto", "plain", "cudnn", "splash"), free=True
+    )
+    remat: str = setting(
+        "none",
+        "what the backward pass recomputes: nothing, all but the projections, or whole blocks",
+        choices=("none", "light", "full"),
+        free=True,
+    )
+    scan_layers: bool = setting(
+        True, "compile one block and loop over it, rather than each block", free=True
+    )
+    loss_chunk: int = setting(
+        4096, "tokens per device whose logits are held at once", at_least=1, free=True
+    )
+    compile_cache: str = setting(
+        "auto", "folder of compiled programs; auto is ~/.cache/seqjax; or off", free=True
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: str = setting(
+        "adamw", "muon trains the blocks' matrices, and AdamW the rest", choices=("adamw", "muon")
+    )
+    learning_rate: float = setting(6e-4, "peak rate", above=0)
+    schedule: str = setting(
+        "cosine", "decay after warm-up", choices=("cosine", "linear", "inverse_sqrt", "constant")
+    )
+    warmup: float = setting(0.02, "below 1, a share of the run; from 1, updates", at_least=0)
+    decay_share: float = setting(
+        1.0, "last share of the run over which cosine and linear decay", above=0, at_most=1
+    )
+    final_rate: float = setting(0.1, "last rate, as a share of the peak", at_least=0, at_most=1)
+    weight_decay: float = setting(0.1, "on matrices and tables", at_least=0)
+    beta1: float = setting(0.9, "Adam's first moment", at_least=0, below=1)
+    beta2: float = setting(0.95, "Adam's second moment", at_least=0, below=1)
+    epsilon: float = setting(1e-8, "Adam's epsilon", above=0)
+    momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
+    clip_norm: float = setting(1.0, "largest gradient norm; 0 turns clipping off", at_least=0)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = setting(1000, "updates in the run", at_least=1, free=True)
+    log_every: int = setting(10, "updates between lines of metrics", at_least=1, free=True)
+    eval_every: int = setting(
+        500, "updates between validations; 0 validates only at the end", at_least=0, free=True
+    )
+    eval_tokens: int = setting(0, "most tokens that a validation scores; 0 scores all", at_least=0)
+    checkpoint_every: int = setting(
+        500,
+        "updates between checkpoints; 0 saves only the best and the last",
+        at_least=0,
+        free=True,
+    )
+    keep: int = setting(2, "latest checkpoints kept, beside the best", at_least=1, free=True)
+    max_skipped: int = setting(
+        10, "non-finite updates in a row that stop the run", at_least=1, free=True
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    task: str = setting("lm", "what the model learns", choices=("lm",))
+    seed: int = setting(0, "all randomness", at_least=0, below=2**32)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    performance: PerformanceConfig = field(default_factory=PerformanceConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    @property
+    def row_length(self) -> int:
+        return self.batch.length or self.model.context
+
+
+def _list_keys() -> dict[str, dataclasses.Field[Any]]:
+    keys = {}
+    for outer in dataclasses.fields(Config):
+        if dataclasses.is_dataclass(outer.type):
+            keys |= {
+                f"{outer.name}.{inner.name}": inner for inner in dataclasses.fields(outer.type)
+            }
+        else:
+            keys[outer.name] = outer
+    return keys
+
+
+KEYS = _list_keys()
+"""Each dotted key, such as "model.width", with its field."""

@@ -1,0 +1,75 @@
+"""Checks that involve several settings. Each setting's own range is in the schema."""
+
+import dataclasses
+from collections.abc import Collection
+
+from seqjax.config.schema import Config, DataConfig, MeshConfig, ModelConfig
+from seqjax.errors import UserError
+
+
+def validate(config: Config) -> None:
+    validate_model(config.model)
+    validate_mesh(config.mesh)
+    if config.row_length > config.model.context:
+        raise UserError(
+            f"batch.length ({config.batch.length}) exceeds model.context "
+            f"({config.model.context}). Lower it, or set it to 0 for the whole context."
+        )
+    if config.batch.tokens < config.row_length:
+        raise UserError(
+            f"batch.tokens ({config.batch.tokens}) cannot hold one row of {config.row_length} "
+            f"tokens.\nRaise it to {config.row_length}, or shorten the rows with batch.length."
+        )
+
+
+def validate_data(data: DataConfig, chosen: Collection[str], has_valid: bool) -> None:
+    """`chosen` are the keys that the user set, which must not go without effect."""
+    if "data.vocab_size" in chosen and data.tokenizer != "sentencepiece":
+        raise UserError(
+            f'the vocabulary size cannot be set for the tokenizer "{data.tokenizer}", which has its '
+            "own.\nLeave out --vocab-size (data.vocab_size)."
+        )
+    if "data.valid_fraction" in chosen and data.valid_fraction > 0 and has_valid:
+        raise UserError("data.valid_fraction has no effect with --valid. Give one of the two.")
+    try:
+        "".encode(data.encoding)
+    except LookupError:
+        raise UserError(
+            f'"{data.encoding}" is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.'
+        ) from None
+    if -1 < data.valid_fraction < 0:
+        raise UserError(f"data.valid_fraction must be -1 or a share, but is {data.valid_fraction}.")
+
+
+def validate_model(model: ModelConfig) -> None:
+    if not model.head_width and model.width % model.heads:
+        raise UserError(
+            f"model.heads ({model.heads}) does not divide model.width ({model.width}).\n"
+            f"These would: {divisors(model.width)}."
+        )
+    if model.heads % model.key_heads:
+        raise UserError(
+            f"model.kv_heads ({model.kv_heads}) does not divide model.heads ({model.heads}).\n"
+            f"These would: {divisors(model.heads)}."
+        )
+    if model.positions == "rotary" and model.head_size % 2:
+        raise UserError(
+            f"rotary positions need an even head size, but it is {model.head_size}.\n"
+            "Change model.heads or model.width."
+        )
+
+
+def validate_mesh(mesh: MeshConfig) -> None:
+    sizes = dataclasses.asdict(mesh)
+    for axis, size in sizes.items():
+        if size < 1 and size != -1:
+            raise UserError(f"mesh.{axis} must be -1 or at least 1, but is {size}.")
+    if len(open_axes := [f"mesh.{axis}" for axis, size in sizes.items() if size == -1]) > 1:
+        raise UserError(
+            f"{' and '.join(open_axes)} are -1, but only one axis can take the devices that "
+            f"remain.\nAdd --config.{open_axes[0]}=1, for example."
+        )
+
+
+def divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)

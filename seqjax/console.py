@@ -1,0 +1,75 @@
+"""Notices and progress. Both go to standard error; standard output is kept for results."""
+
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+_PLAIN_LINE_SECONDS = 10
+_muted = False
+
+
+def mute() -> None:
+    """Silences this process, because another one speaks for the run."""
+    global _muted
+    _muted = True
+
+
+def say(message: str) -> None:
+    if not _muted:
+        print(message, file=sys.stderr, flush=True)
+
+
+def notice(message: str) -> None:
+    """Tells the user of something done on their behalf."""
+    say(f"notice: {message}")
+
+
+def shows_bars() -> bool:
+    return sys.stderr.isatty() and not _muted
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def abbreviate(number: float) -> str:
+    """1234567 as "1.23M"."""
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:.0f}"
+
+
+@contextlib.contextmanager
+def progress(
+    title: str, total: int | None, *, plain_lines: bool = True
+) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, detail)`: a bar on a terminal, an occasional plain line elsewhere."""
+    if shows_bars():
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = (
+            bars.TextColumn(title, markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.description}", markup=False),
+        )
+        console = Console(stderr=True, soft_wrap=True)
+        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, detail: bar.update(task, completed=done, description=detail)
+        return
+
+    last_line = time.monotonic()
+
+    def show(done: int, detail: str) -> None:
+        nonlocal last_line
+        if plain_lines and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
+            last_line = time.monotonic()
+            share = f"{done / total:.0%} " if total else ""
+            say(f"{title}: {share}{detail}")
+
+    yield show

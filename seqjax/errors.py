@@ -1,0 +1,51 @@
+"""The ways a command can end, and the exit status of each."""
+
+import difflib
+import enum
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class Exit(enum.IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    USER_ERROR = 2
+    PREEMPTED = 75  # EX_TEMPFAIL of sysexits.h: the same command continues the run.
+    INTERRUPTED = 130
+
+
+class SeqjaxError(Exception):
+    """A failure whose message says all there is to know, so no traceback is shown."""
+
+    status = Exit.FAILED
+
+
+class UserError(SeqjaxError):
+    """A mistake in a command, a config or a file. The message gives the cause and the remedy."""
+
+    status = Exit.USER_ERROR
+
+
+class Preempted(SeqjaxError):
+    """Training saved a checkpoint and stopped on SIGTERM."""
+
+    status = Exit.PREEMPTED
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to `word`, or all of them if none is near."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f'{purpose} needs the "{extra}" extra ({error}).\n'
+            f'Install it from the seqjax checkout: pip install ".[{extra}]"'
+        ) from error

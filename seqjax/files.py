@@ -1,0 +1,128 @@
+"""Reading and writing seqjax's own files, so that nothing half-written is taken for whole."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import filelock
+from etils import epath
+
+from seqjax.errors import UserError
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+_UNFINISHED = ".unfinished"
+
+
+def as_list(paths: Paths | None) -> list[str]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths or []
+    return [os.path.expanduser(path) for path in given]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def resolve(path: PathLike) -> Path:
+    """An absolute path. Orbax accepts a relative one and fails only when it closes."""
+    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def require_existing(paths: Sequence[str]) -> None:
+    for path in paths:
+        if not (path and resolve(path).exists()):
+            raise UserError(f'"{path}" does not exist. Check the path.')
+
+
+def write_whole(path: Path, *parts: bytes | bytearray) -> None:
+    """Writes a file that, after any crash, is either complete or as it was."""
+    if is_remote(path):  # An object appears only once its upload is complete.
+        path.write_bytes(b"".join(parts))
+        return
+    draft = path.parent / f".{path.name}{_UNFINISHED}"
+    try:
+        with open(draft, "wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=1).encode(), b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it from a copy of the folder.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object, but holds a {type(value).__name__}.")
+    return value
+
+
+def check_format(record: dict[str, Any], supported: int, source: PathLike) -> None:
+    """Refuses what a later seqjax, or another program, wrote."""
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{source} was not written by seqjax: it has no format_version.")
+    if version > supported:
+        raise UserError(
+            f"{source} has format version {version}, and this seqjax reads up to {supported}.\n"
+            "Upgrade seqjax."
+        )
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def visible_names(folder: Path) -> list[str]:
+    """What a folder holds, less locks, drafts and the litter of operating systems."""
+    if not folder.exists():
+        return []
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file, but a folder is needed. Choose another --out.")
+    litter = ("lost+found", "Thumbs.db", "desktop.ini")
+    return sorted(p.name for p in folder.iterdir() if p.name[0] != "." and p.name not in litter)
+
+
+def require_empty(folder: Path, expected: str) -> None:
+    if names := visible_names(folder):
+        raise UserError(
+            f"{folder} holds something other than {expected}: {', '.join(names[:3])}"
+            f"{', ...' if len(names) > 3 else ''}.\nChoose a new or empty folder for --out."
+        )
+
+
+@contextlib.contextmanager
+def locked(folder: Path, holder: str) -> Iterator[None]:
+    """Keeps a second writer out of a local folder. The lock ends with the process that holds it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_remote(folder):
+        yield
+        return
+    lock = filelock.FileLock(os.fspath(folder / f".{holder}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"another `seqjax {holder}` is writing to {folder}.\n"
+            "Wait for it to end, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
