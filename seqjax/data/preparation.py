@@ -1,0 +1,180 @@
+"""`prepare`: raw files to a prepared folder. Run again, it continues or finds nothing to do."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seqjax import console, files
+from seqjax.config.schema import DataConfig
+from seqjax.data import sources
+from seqjax.data.encoding import write_shards
+from seqjax.data.holdout import hold_out
+from seqjax.data.prepared import FORMAT_VERSION, JOURNAL, MANIFEST, Prepared, shard_fault
+from seqjax.data.records import Codec, Record
+from seqjax.data.survey import Survey
+from seqjax.errors import UserError
+from seqjax.text.characters import CharacterTokenizer
+from seqjax.text.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
+from seqjax.text.sentence_piece import SentencePieceTokenizer
+from seqjax.text.tokenizer import Tokenizer
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str
+    codec: Codec
+    data: DataConfig
+    seed: int
+    train: Sequence[str]
+    valid: Sequence[str] = ()
+    tokenizer: Tokenizer | None = None
+    """Takes the place of data.tokenizer."""
+
+    def paths(self) -> dict[str, Sequence[str]]:
+        return {"train": self.train} | ({"valid": self.valid} if self.valid else {})
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the shards, beside the input's text and a given tokenizer."""
+        settings = dataclasses.asdict(self.data) | {"task": self.task, "seed": self.seed}
+        del settings["builtin"]
+        if self.tokenizer:
+            settings["tokenizer"] = self.tokenizer.fingerprint
+        if settings["tokenizer"] != "sentencepiece":
+            del settings["vocab_size"]
+        return settings
+
+
+def prepare(request: Request, out: files.PathLike) -> Prepared:
+    folder = files.resolve(out)
+    signature = files.fingerprint([sources.signature(paths) for paths in request.paths().values()])
+    if not request.tokenizer and request.data.tokenizer not in TRAINED_KINDS:
+        request = dataclasses.replace(request, tokenizer=open_tokenizer(request.data.tokenizer))
+    _earlier_work(folder)  # Before the lock leaves its mark in a folder that is not ours.
+    with files.locked(folder, "prepare"):
+        earlier = _earlier_work(folder)
+        finished = (folder / MANIFEST).exists()
+        if earlier:
+            _require_same(folder, earlier["settings"], request.settings())
+        if not (earlier and finished and earlier["signature"] == signature):
+            surveys = {name: _survey(request, paths) for name, paths in request.paths().items()}
+            if (
+                earlier
+            ):  # The files were touched or moved, which matters only if their text changed.
+                _require_same(folder, earlier["inputs"], _summaries(surveys))
+            if not finished:
+                _write(request, folder, surveys, earlier, signature)
+    return Prepared(folder)
+
+
+def _earlier_work(folder: files.Path) -> Manifest | None:
+    """The manifest or journal in `folder`, unless it has no shard to lose."""
+    for name in (MANIFEST, JOURNAL):
+        if name in files.visible_names(folder):
+            manifest = files.read_json(folder / name)
+            files.check_format(manifest, FORMAT_VERSION, folder / name)
+            return manifest if any(manifest["splits"].values()) else None
+    files.require_empty(folder, "prepared data")
+    return None
+
+
+def _require_same(folder: files.Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{documents:,} documents, {characters:,} characters ({digest})".format(**value)
+        return "none" if value is None else repr(value)
+
+    changes = [
+        f"  {key}: {show(before.get(key))} -> {show(now.get(key))}\n"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise UserError(
+            f"{folder} holds a different data set:\n{''.join(changes)}"
+            "Choose another --out, or delete that folder."
+        )
+
+
+def _summaries(surveys: dict[str, Survey]) -> dict[str, Any]:
+    return {name: survey.summary() for name, survey in surveys.items()}
+
+
+def _survey(request: Request, paths: Sequence[str]) -> Survey:
+    skipped = sources.Skipped()
+    with_alphabet = request.settings()["tokenizer"] == "char"
+    survey = Survey(request.codec.read(paths, request.data, skipped), request.seed, with_alphabet)
+    if not survey.documents:
+        causes = "".join(f"\nSkipped {line}." for line in skipped.lines())
+        raise UserError(
+            f"there is no text in {', '.join(paths)}.{causes}\nGive files that hold text. "
+            "A file that is named itself is read whatever its ending."
+        )
+    skipped.report()
+    return survey
+
+
+def _write(
+    request: Request,
+    folder: files.Path,
+    surveys: dict[str, Survey],
+    journal: Manifest | None,
+    signature: str,
+) -> None:
+    if journal:
+        tokenizer = stored_tokenizer(folder)
+        for name, shards in journal["splits"].items():
+            whole = itertools.takewhile(lambda shard: not shard_fault(folder, shard), shards)
+            journal["splits"][name] = list(whole)
+        kept = sum(map(len, journal["splits"].values()))
+        console.notice(f"continuing in {folder}, which keeps its {kept:,} finished shards.")
+    else:
+        tokenizer = request.tokenizer or _train_tokenizer(request.data, surveys)
+        journal = _new_journal(request, surveys, tokenizer)
+        files.write_json(folder / JOURNAL, journal)  # First, so that the folder is known as ours.
+        tokenizer.save(folder)
+    for survey in surveys.values():
+        survey.sample.clear()
+    write_shards(
+        _split_records(request, surveys["train"]), folder, journal, request.codec, tokenizer
+    )
+    written = sum(shard["characters"] for shards in journal["splits"].values() for shard in shards)
+    if written != sum(survey.characters for survey in surveys.values()):
+        raise UserError(f"the input changed while it was read. Delete {folder} and run this again.")
+    files.write_json(folder / MANIFEST, journal | {"signature": signature})
+    (folder / JOURNAL).unlink()
+
+
+def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokenizer) -> Manifest:
+    names = set().union(*(survey.names for survey in surveys.values()))
+    facts = request.codec.facts(surveys["train"].sample, names, request.data)
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": request.settings(),
+        "inputs": _summaries(surveys),
+        "tokenizer": tokenizer.fingerprint,
+        "vocab_size": tokenizer.size,
+        "facts": facts,
+        "limits": request.codec.limits(tokenizer, facts),
+        "splits": {"train": [], "valid": []},
+    }
+
+
+def _train_tokenizer(data: DataConfig, surveys: dict[str, Survey]) -> Tokenizer:
+    if data.tokenizer == "char":
+        return CharacterTokenizer.of(set().union(*(survey.alphabet for survey in surveys.values())))
+    texts = [text for record in surveys["train"].sample for text in record.texts]
+    console.say(f"training a tokenizer on {console.abbreviate(sum(map(len, texts)))} characters")
+    return SentencePieceTokenizer.train(texts, data.vocab_size)
+
+
+def _split_records(request: Request, survey: Survey) -> Iterator[tuple[str, Record]]:
+    def read(paths: Sequence[str]) -> Iterator[Record]:
+        return request.codec.read(paths, request.data, sources.Skipped())
+
+    share = 0 if request.valid else request.data.valid_fraction
+    yield from hold_out(read(request.train), survey, share, request.seed)
+    yield from (("valid", record) for record in read(request.valid))

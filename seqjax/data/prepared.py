@@ -1,0 +1,109 @@
+"""Opening a prepared folder."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seqjax import files
+from seqjax.data.records import Facts
+from seqjax.data.shards import Column, Shard, damaged
+from seqjax.errors import UserError
+from seqjax.text.loading import stored_tokenizer
+from seqjax.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+JOURNAL = "preparing.json"
+"""The manifest so far. It takes the other name when the last shard is written."""
+
+
+@dataclass(frozen=True)
+class Split:
+    folder: files.Path
+    shards: list[Shard]
+    limits: dict[str, int]
+    facts: Facts
+
+    def column(self, name: str) -> Column:
+        return Column(self.folder, self.shards, name, self.limits.get(name))
+
+    def ends(self, name: str) -> np.ndarray:
+        """The position in column `name` after each record."""
+        column = self.column(f"{name}.ends")
+        return column.read(0, len(column))
+
+    def summary(self) -> dict[str, Any]:
+        """Equal only for equal contents, wherever they lie."""
+        first = next(iter(self.limits))
+        return {
+            "records": len(self.column(f"{first}.ends")),
+            "tokens": len(self.column(first)),
+            "fingerprint": files.fingerprint([shard["sha256"] for shard in self.shards]),
+        }
+
+
+def is_prepared(path: files.PathLike) -> bool:
+    """Whether `prepare` wrote this folder, or began to."""
+    folder = files.resolve(path)
+    return (folder / "tokenizer" / "info.json").exists() and (
+        (folder / MANIFEST).exists() or (folder / JOURNAL).exists()
+    )
+
+
+class Prepared:
+    def __init__(self, path: files.PathLike):
+        self.folder = files.resolve(path)
+        if not (self.folder / MANIFEST).exists():
+            raise UserError(
+                f"{self.folder} is only partly prepared. Run the same `seqjax prepare` to finish it."
+            )
+        self.manifest = files.read_json(self.folder / MANIFEST)
+        files.check_format(self.manifest, FORMAT_VERSION, self.folder / MANIFEST)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = stored_tokenizer(self.folder)
+        self.require_tokenizer(tokenizer, f"{self.folder}/tokenizer")
+        return tokenizer
+
+    def require_tokenizer(self, tokenizer: Tokenizer, owner: str) -> None:
+        if tokenizer.fingerprint != self.manifest["tokenizer"]:
+            raise UserError(
+                f"{self.folder} was prepared with another tokenizer ({self.manifest['vocab_size']:,} "
+                f"tokens, fingerprint {self.manifest['tokenizer']}) than that of {owner} "
+                f"({tokenizer.size:,} tokens, fingerprint {tokenizer.fingerprint}).\n"
+                f"Give the raw files instead, or prepare them again with --tokenizer {owner}."
+            )
+
+    def has(self, split: str) -> bool:
+        return bool(self.manifest["splits"][split])
+
+    def split(self, name: str) -> Split:
+        """The split "train" or "valid", once each of its shards is seen to be whole."""
+        shards = self.manifest["splits"][name]
+        for shard in shards:
+            if cause := shard_fault(self.folder, shard):
+                raise damaged(self.folder / shard["file"], cause)
+        return Split(self.folder, shards, self.manifest["limits"], self.manifest["facts"])
+
+    def describe(self) -> str:
+        lines = [f"prepared {self.folder} with a vocabulary of {self.manifest['vocab_size']:,}"]
+        for name in filter(self.has, self.manifest["splits"]):
+            split = self.split(name)
+            counts = "{records:,} records, {tokens:,} tokens".format(**split.summary())
+            lines.append(f"  {name}: {counts}, {len(split.shards):,} shard(s)")
+        return "\n".join(lines)
+
+    def held_out(self) -> Split:
+        """What to evaluate on: the validation split if there is one, else everything."""
+        return self.split("valid" if self.has("valid") else "train")
+
+
+def shard_fault(folder: files.Path, shard: Shard) -> str | None:
+    try:
+        size = (folder / shard["file"]).stat().length
+    except FileNotFoundError:
+        return "it is missing"
+    return None if size == shard["size"] else f"it has {size:,} bytes, not {shard['size']:,}"

@@ -1,0 +1,227 @@
+"""From the paths a user names to byte streams, through folders, compression and archives."""
+
+import bz2
+import collections
+import contextlib
+import gzip
+import hashlib
+import io
+import lzma
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Self
+
+from seqjax import console, files
+from seqjax.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstd.open,
+    ".zstd": zstd.open,
+}
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+_MAX_NESTING = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """For messages. A member of an archive is named archive/member."""
+    suffix: str
+    """In lower case and under any compression: ".jsonl" for A.JSONL.gz."""
+    stream: IO[bytes]
+    named: bool
+    """The user gave this very file, not a folder or an archive that holds it."""
+    on_disk: bool
+
+
+class Skipped:
+    """Counts what a reader leaves out, so that the user can be told."""
+
+    def __init__(self) -> None:
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, what: str, where: str) -> None:
+        self.counts[what] += 1
+        self._first.setdefault(what, where)
+
+    def lines(self) -> list[str]:
+        return [f"{what} ({n:,}; first: {self._first[what]})" for what, n in self.counts.items()]
+
+    def report(self) -> None:
+        for line in self.lines():
+            console.notice(f"skipped {line}.")
+
+
+def open_sources(paths: Sequence[str], skipped: Skipped) -> Iterator[Source]:
+    """Every file under `paths`, in sorted or archive order. Read each before taking the next."""
+    for path, named in list_files(paths, skipped):
+        with reading(path), open(path, "rb") as stream:
+            yield from _unwrap(Source(path, _suffix(path), stream, named, True), skipped, 0)
+
+
+def list_files(paths: Sequence[str], skipped: Skipped) -> Iterator[tuple[str, bool]]:
+    """The files on disk under `paths`, each with whether it was named itself."""
+    for path in paths:
+        if files.is_remote(path):
+            raise UserError(f"{path} is not prepared data, and raw files must be local.")
+        files.require_existing([path])
+        if not (os.path.isdir(path) or os.path.isfile(path)):
+            raise UserError(
+                f"{path} is a pipe or a device, and input is read twice. Save it first."
+            )
+    for path in paths:
+        if os.path.isdir(path):
+            yield from ((found, False) for found in _walk(path, skipped, frozenset()))
+        else:
+            yield path, True
+
+
+def signature(paths: Sequence[str]) -> str:
+    """Changes when a file under `paths` is added, removed or touched. Reads no contents."""
+    digest = hashlib.sha256()
+    for path, _ in list_files(paths, Skipped()):
+        with reading(path):
+            status = os.stat(path)
+        digest.update(ascii((os.path.abspath(path), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Reports an unreadable or damaged file by name."""
+    try:
+        yield
+    except (PermissionError, FileNotFoundError) as error:
+        raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
+    except _DAMAGE as error:
+        raise UserError(
+            f"{name} is damaged, cut short or misnamed: {error}.\nFetch or pack it again."
+        ) from error
+
+
+@contextlib.contextmanager
+def seekable(source: Source) -> Iterator[IO[bytes]]:
+    """For formats whose index is at the end. A stream is first copied to an unnamed file."""
+    if source.on_disk:
+        yield source.stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(source.stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def _is_litter(member: str) -> bool:
+    parts = [part for part in member.split("/") if part not in (".", "..")]
+    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in parts)
+
+
+def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link to a folder that is being read already.
+        return
+    with reading(folder):
+        names = sorted(os.listdir(folder))
+    for name in names:
+        path = os.path.join(folder, name)
+        if _is_litter(name):
+            continue
+        if not os.path.isdir(path):
+            yield path
+        elif os.path.exists(os.path.join(path, "tokenizer", "info.json")):
+            skipped.add("folders that seqjax wrote", path)
+        else:
+            yield from _walk(path, skipped, above | {real})
+
+
+def _unwrap(source: Source, skipped: Skipped, depth: int) -> Iterator[Source]:
+    if depth > _MAX_NESTING:
+        raise UserError(f"{source.name} lies more than {_MAX_NESTING} archives deep. Unpack it.")
+    if decompress := _DECOMPRESSORS.get(source.suffix):
+        inner_suffix = _suffix(source.name[: -len(source.suffix)])
+        with reading(source.name), io.BufferedReader(decompress(source.stream)) as stream:
+            # OpenWebText's urlsf_subset00-1_data.xz is a tar, and only its header says so.
+            is_tar = source.suffix == ".tgz" or stream.peek(262)[257:262] == b"ustar"
+            inner = Source(
+                source.name, ".tar" if is_tar else inner_suffix, stream, source.named, False
+            )
+            yield from _unwrap(inner, skipped, depth + 1)
+    elif list_members := {".tar": _tar_members, ".zip": _zip_members}.get(source.suffix):
+        with reading(source.name):
+            for member, data in list_members(source):
+                name = f"{source.name}/{member}"
+                if data is None:
+                    skipped.add("links in archives", name)
+                elif not _is_litter(member):
+                    inner = Source(name, _suffix(member), data, False, False)
+                    yield from _unwrap(inner, skipped, depth + 1)
+    else:
+        yield source
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile takes a missing or broken header for the end of the archive, and loses the rest."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from error
+
+
+def _tar_members(source: Source) -> Iterator[tuple[str, IO[bytes] | None]]:
+    with tarfile.open(fileobj=source.stream, mode="r|", tarinfo=_CheckedHeader) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            if not member.isdir():
+                yield member.name, archive.extractfile(member) if member.isfile() else None
+        # Reading to the end also makes a decompressor verify its checksum.
+        while rest := archive.fileobj.read(1 << 16):
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("there is data after the end of the archive")
+
+
+def _zip_members(source: Source) -> Iterator[tuple[str, IO[bytes] | None]]:
+    with seekable(source) as stream, zipfile.ZipFile(stream) as archive:
+        for member in sorted(archive.infolist(), key=lambda member: member.filename.split("/")):
+            if member.is_dir():
+                continue
+            try:
+                data = archive.open(member)
+            except (RuntimeError, NotImplementedError) as error:  # A password or a rare method.
+                raise UserError(f"{source.name}: {error}. Unpack it first.") from error
+            with data:
+                yield member.filename, data

@@ -1,0 +1,69 @@
+"""What every tokenizer offers."""
+
+import abc
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from seqjax import files
+
+Ids = np.ndarray
+"""The token ids of one text: a one-dimensional integer array."""
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class UnencodableText(Exception):
+    """Text number `index` of a list cannot be encoded. The caller knows where it came from."""
+
+    def __init__(self, index: int, reason: str):
+        super().__init__(reason)
+        self.index = index
+
+
+class Tokenizer(abc.ABC):
+    """Text to ids and back. Text that spells a special token is encoded as ordinary text."""
+
+    kind: ClassVar[str]
+    file_name: ClassVar[str]
+
+    size: int
+    """One more than the largest id."""
+    end_id: int
+    """Ends every document, and so stands before the next."""
+    prefix: tuple[int, ...] = ()
+    """Ids that start every text, for pretrained tokenizers that ask for some."""
+    unknown_id: int | None = None
+
+    def __init__(self, payload: bytes):
+        self.payload = payload
+
+    @abc.abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The ids of each text, without prefix or end, computed on all cores."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, without special tokens."""
+
+    def options(self) -> dict[str, object]:
+        """The constructor's arguments beside the payload."""
+        return {}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal only for tokenizers that give the same ids."""
+        digest = hashlib.sha256(self.payload).hexdigest()
+        return files.fingerprint([self.kind, digest, self.end_id, self.prefix])
+
+    def save(self, folder: files.Path) -> None:
+        """Stores the tokenizer in `folder`/tokenizer."""
+        target = folder / "tokenizer"
+        target.mkdir(parents=True, exist_ok=True)
+        files.write_whole(target / self.file_name, self.payload)
+        info = {"kind": self.kind, "fingerprint": self.fingerprint, "options": self.options()}
+        files.write_json(target / "info.json", info)
