@@ -1,0 +1,93 @@
+"""Projections, norms and tables. Each parameter names its axes, and the mesh rules place them."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from seqjax.config.schema import ModelConfig
+from seqjax.ops.kernels import Kernels
+from seqjax.ops.products import product
+
+PROJECTION = "projection"
+"""Marks the activations that light rematerialisation keeps."""
+
+_TABLE_UNIT = 128
+
+
+def padded_rows(vocab_size: int) -> int:
+    """Rows of a token table: a size that accelerators multiply fast and that meshes divide."""
+    return vocab_size + -vocab_size % _TABLE_UNIT
+
+
+class Layer(nn.Module):
+    """A module that knows the model's shape and the kernels to compute it with."""
+
+    model: ModelConfig
+    kernels: Kernels
+
+    def child(self, cls: type["Layer"], name: str, *arguments: Any) -> Any:
+        return cls(self.model, self.kernels, *arguments, name=name)  # type: ignore[misc]
+
+    def normal(self, name: str, deviation: float, **axes: int) -> jax.Array:
+        """A float32 parameter. `axes` gives each logical axis its size, in order."""
+        return self._named(name, nn.initializers.normal(deviation), axes)
+
+    def constant(self, name: str, value: float, **axes: int) -> jax.Array:
+        return self._named(name, nn.initializers.constant(value), axes)
+
+    def _named(self, name: str, init: Any, axes: dict[str, int]) -> jax.Array:
+        if not self.is_initializing():
+            return self.get_variable("params", name)
+        boxed = self.param(
+            name, nn.with_partitioning(init, tuple(axes)), tuple(axes.values()), unbox=False
+        )
+        return boxed.value  # type: ignore[attr-defined]
+
+    def dropout(self, x: jax.Array, rate: float) -> jax.Array:
+        """Active when the caller gave a "dropout" key, which only training does."""
+        return nn.Dropout(rate, deterministic=not self.has_rng("dropout"))(x)
+
+
+class Dense(Layer):
+    """[..., inputs] -> [..., outputs]."""
+
+    outputs: int
+    axes: tuple[str, str]
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        inputs = x.shape[-1]
+        shape = dict(zip(self.axes, (inputs, self.outputs), strict=True))
+        kernel = self.normal("kernel", self._deviation(inputs), **shape)
+        y = product("ti,io->to", x.reshape(-1, inputs), kernel, self.kernels)
+        if self.model.bias:
+            y += self.constant("bias", 0, **{self.axes[1]: self.outputs}).astype(y.dtype)
+        return checkpoint_name(y.reshape(*x.shape[:-1], self.outputs), PROJECTION)
+
+    def _deviation(self, inputs: int) -> float:
+        writes_to_stream = self.axes[1] == "width"
+        if self.model.init == "fan_in":
+            return 0.0 if writes_to_stream else inputs**-0.5
+        # GPT-2 shrinks each branch's output, so that the stream's variance ignores the depth.
+        return 0.02 / (2 * self.model.layers) ** 0.5 if writes_to_stream else 0.02
+
+
+class Norm(Layer):
+    """LayerNorm or RMSNorm over the last axis, in float32."""
+
+    axis: str = "width"
+    always_rms: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = self.model.norm == "layer" and not self.always_rms
+        shape = {self.axis: x.shape[-1]}
+        x = x.astype(jnp.float32)
+        if centred:
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.model.norm_epsilon)
+        x *= self.constant("scale", 1, **shape)
+        return x + self.constant("bias", 0, **shape) if centred and self.model.bias else x

@@ -1,0 +1,32 @@
+"""The feed-forward layer."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.layers.basic import Dense, Layer
+from seqjax.parallel.mesh import constrain
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: jax.nn.gelu(x, approximate=True),
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+class FeedForward(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[batch, length, width] -> the same."""
+
+        def widen(name: str) -> jax.Array:
+            y = self.child(Dense, name, self.model.mlp_size, ("width", "mlp"))(x)
+            return constrain(y, "batch", None, "mlp")
+
+        if self.model.activation == "swiglu":
+            hidden = jax.nn.silu(widen("gate")) * widen("up")
+        else:
+            hidden = _ACTIVATIONS[self.model.activation](widen("up"))
+        return self.child(Dense, "down", self.model.width, ("mlp", "width"))(hidden)

@@ -1,0 +1,1 @@
+"""Kernels without parameters, chosen per backend."""

@@ -1,0 +1,81 @@
+"""Choosing the precision and the kernels for a device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from seqjax.config.schema import Config, ModelConfig
+from seqjax.errors import UserError
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How a model is computed. None of it changes what is computed, beyond rounding."""
+
+    platform: str = "cpu"
+    precision: str = "float32"
+    attention: str = "plain"
+    why_plain: str = ""
+    remat: str = "none"
+    scan_layers: bool = True
+    loss_chunk: int = 4096
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.precision)
+
+    def describe(self) -> str:
+        reason = f" ({self.why_plain})" if self.why_plain else ""
+        return (
+            f"{self.precision} products, {self.attention} attention{reason}, "
+            f"{'scanned' if self.scan_layers else 'unrolled'} layers, remat {self.remat}, "
+            f"loss in chunks of {self.loss_chunk:,} tokens"
+        )
+
+
+def choose_kernels(config: Config, device: Any) -> Kernels:
+    platform = device.platform
+    # NVIDIA's generation: bfloat16 and cuDNN attention start at 8.0. AMD reports a name here.
+    capability = str(getattr(device, "compute_capability", ""))
+    generation = float(capability) if capability.replace(".", "").isdigit() else 0.0
+
+    precision = config.precision.compute
+    if precision == "auto":
+        precision = "bfloat16" if platform == "tpu" or generation >= 8 else "float32"
+
+    asked = config.performance.attention
+    attention = (
+        {"gpu": "cudnn", "tpu": "splash"}.get(platform, "plain") if asked == "auto" else asked
+    )
+    obstacle = _obstacle(attention, config.model, platform, generation, precision)
+    if obstacle and asked != "auto":
+        raise UserError(f"performance.attention is {asked}, but {obstacle}. Set it to auto.")
+    return Kernels(
+        platform=platform,
+        precision=precision,
+        attention="plain" if obstacle else attention,
+        why_plain=obstacle,
+        remat=config.performance.remat,
+        scan_layers=config.performance.scan_layers,
+        loss_chunk=config.performance.loss_chunk,
+    )
+
+
+def _obstacle(
+    kernel: str, model: ModelConfig, platform: str, generation: float, precision: str
+) -> str:
+    """Why `kernel` cannot be used, or nothing."""
+    if kernel != "plain" and model.attention_dropout:
+        return f"{kernel} has no attention dropout"
+    if kernel == "splash" and platform != "tpu":
+        return "splash needs a TPU"
+    if kernel == "cudnn":
+        largest = 256 if generation >= 9 else 128
+        if generation < 8:
+            return "cudnn needs an NVIDIA GPU, Ampere or later"
+        if precision != "bfloat16":
+            return "cudnn needs bfloat16"
+        if model.head_size % 8 or model.head_size > largest:
+            return f"cudnn needs a head size that is a multiple of 8, up to {largest}"
+    return ""

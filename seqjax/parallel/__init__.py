@@ -1,0 +1,1 @@
+"""Process start-up, the device mesh and the sharding rules."""

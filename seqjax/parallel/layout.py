@@ -1,0 +1,50 @@
+"""How a global batch is cut among micro-batches, hosts and devices."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from seqjax import console
+from seqjax.parallel.mesh import shard_count, spec
+
+
+class BatchLayout:
+    """Rows that do not divide are made up with empty ones, which change no result."""
+
+    def __init__(self, mesh: Mesh, accumulate: int):
+        self.accumulate = accumulate
+        self.shards = shard_count(mesh, "batch")
+        self.sharding = NamedSharding(mesh, spec(None, "batch"))
+        self.local_rows = functools.cache(self._local_rows)
+
+    def cut(self, rows: int) -> tuple[int, int]:
+        """The number of micro-batches, and the rows in each."""
+        per_device = -(-rows // (self.shards * self.accumulate))
+        return self.accumulate, per_device * self.shards
+
+    def _local_rows(self, rows: int) -> np.ndarray:
+        """The numbers of the rows that this host's devices hold: [micro-batches, rows]."""
+        shape = self.cut(rows)
+        numbers = np.arange(shape[0] * shape[1]).reshape(shape)
+        slices = self.sharding.addressable_devices_indices_map(shape).values()
+        mine = np.unique([numbers[0][index[1]] for index in slices if index is not None])
+        return numbers[:, mine]
+
+    def report_padding(self, rows: int, length: int) -> None:
+        unit = self.shards * self.accumulate
+        if empty := -rows % unit:
+            console.notice(
+                f"{rows} rows do not divide among {self.shards} device(s) × {self.accumulate} "
+                f"micro-batch(es), so each update computes {empty} empty row(s) too. A batch.tokens "
+                f"that is a multiple of {unit * length:,} would divide."
+            )
+
+
+def fewest_micro_batches(shapes: Sequence[tuple[int, int]], shards: int, device_tokens: int) -> int:
+    """The accumulation that keeps a device within `device_tokens`, or at one row, wasting least."""
+    rows, length = max(shapes, key=lambda shape: -(-shape[0] // shards) * shape[1])
+    per_device = -(-rows // shards)
+    fewest = -(-per_device // max(1, device_tokens // length))
+    return min(range(fewest, 2 * fewest), key=lambda count: -per_device % count)

@@ -1,0 +1,104 @@
+"""The device mesh, and the one table that says how arrays lie on it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from seqjax.config.schema import MeshConfig
+from seqjax.config.validation import divisors
+from seqjax.errors import UserError
+
+AXES = ("data", "fsdp", "tensor")
+
+RULES: dict[str | None, str | tuple[str, ...] | None] = {
+    "batch": ("data", "fsdp"),
+    "width": "fsdp",
+    "heads": "tensor",
+    "mlp": "tensor",
+    "vocab": "tensor",
+    "layers": None,
+    "head_width": None,
+    "positions": None,
+    None: None,
+}
+"""Logical axis name -> mesh axes. Layers name their axes, and only this table places them."""
+
+
+def axis_sizes(config: MeshConfig, devices: int) -> tuple[int, ...]:
+    sizes = dataclasses.astuple(config)
+    fixed = math.prod(size for size in sizes if size != -1)
+    if devices % fixed or (-1 not in sizes and fixed != devices):
+        asked = " × ".join(f"{axis} {size}" for axis, size in zip(AXES, sizes, strict=True))
+        raise UserError(
+            f"the mesh ({asked}) does not divide the {devices} device(s) found.\n"
+            f"Make its sizes multiply to {devices}, or set one to -1 and make the others multiply "
+            f"to one of: {divisors(devices)}."
+        )
+    return tuple(devices // fixed if size == -1 else size for size in sizes)
+
+
+def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    devices = devices or jax.devices()
+    grid = mesh_utils.create_device_mesh(
+        axis_sizes(config, len(devices)), devices, allow_split_physical_axes=True
+    )
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def spec(*logical_axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(RULES[axis] for axis in logical_axes))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def is_partitioned() -> bool:
+    """Whether the code being traced sees global arrays that lie on several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return not mesh.empty and mesh.size > 1 and not mesh.are_all_axes_manual
+
+
+def local_size(size: int, logical_axis: str) -> int:
+    """How much of a traced array's axis one device holds."""
+    if not is_partitioned():
+        return size
+    return -(-size // shard_count(jax.sharding.get_abstract_mesh(), logical_axis))
+
+
+def shard_count(mesh: Any, logical_axis: str | None) -> int:
+    axes = RULES[logical_axis] or ()
+    return math.prod(mesh.shape[axis] for axis in ((axes,) if isinstance(axes, str) else axes))
+
+
+def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
+    """Tells the compiler how an activation lies, so that it moves weights rather than data."""
+    return jax.lax.with_sharding_constraint(x, spec(*logical_axes)) if is_partitioned() else x
+
+
+def place(boxed: Any, mesh: Mesh) -> Any:
+    """Abstract parameters with logical axis names, as ShapeDtypeStructs with shardings."""
+
+    def one(path: Any, box: Any) -> jax.ShapeDtypeStruct:
+        shape = box.value.shape
+        for size, axis in zip(shape, box.names, strict=True):
+            if size % shard_count(mesh, axis):
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                raise UserError(
+                    f"mesh.{RULES[axis]} ({shard_count(mesh, axis)}) does not divide the {axis} "
+                    f"axis of {name} ({size}).\nThese would: {divisors(math.gcd(size, mesh.size))}."
+                )
+        sharding = NamedSharding(mesh, spec(*box.names))
+        return jax.ShapeDtypeStruct(shape, box.value.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(one, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+
+def shardings(placed: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, placed)
