@@ -1,0 +1,60 @@
+"""The entry point: picks the command, and turns how it ended into a message and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from seqjax.cli import evaluate, generate, plot, prepare, train
+from seqjax.cli.options import Parser, split_overrides
+from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
+from seqjax.version import VERSION
+
+COMMANDS = {
+    "prepare": prepare,
+    "train": train,
+    "eval": evaluate,
+    "generate": generate,
+    "plot": plot,
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="seqjax", description="Train, evaluate and run sequence models in JAX.")
+    parser.add_argument("--version", action="version", version=f"seqjax {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line, and returns its exit status."""
+    try:
+        arguments, overrides = split_overrides(arguments)
+        options = build_parser().parse_args(arguments)
+        if overrides and not hasattr(options, "overrides"):
+            raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
+        options.overrides = overrides
+        COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+    except SeqjaxError as error:
+        print(error if isinstance(error, Preempted) else f"error: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # As in `seqjax ... | head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.FAILED
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        is_mistake = isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError)
+        return Exit.USER_ERROR if is_mistake else Exit.FAILED
+    return Exit.FINISHED
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from seqjax.errors import UserError
+
+_PREFIX = "--config."
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any):
+        # An abbreviation that works today would break when a similar flag is added.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}.\nSee `{self.prog} --help`.")
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out --config.KEY=VALUE and --config.KEY VALUE, up to any "--"."""
+    others: list[str] = []
+    overrides = {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            others += [argument, *remaining]
+        elif argument.startswith(_PREFIX):
+            key, equals, attached = argument.removeprefix(_PREFIX).partition("=")
+            value = attached if equals else next(remaining, "--")
+            if not equals and value.startswith("--"):
+                raise UserError(f"{argument} has no value. Write {argument}=VALUE.")
+            overrides[key] = value
+        else:
+            others.append(argument)
+    return others, overrides
+
+
+def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.set_defaults(overrides={})
+    parser.epilog = f"--config.KEY=VALUE sets a config key, as in --config.{example}"
+
+
+def add_paths(parser: argparse.ArgumentParser, flag: str, doc: str, required: bool = False) -> None:
+    parser.add_argument(
+        flag, nargs="+", action="extend", metavar="PATH", help=doc, required=required
+    )
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder")
+    add_overrides(parser, "precision.compute=bfloat16")
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="of raw text files (default: utf-8)")
+    parser.add_argument("--columns", help="the fields to read from JSON Lines and Parquet")
+
+
+def overrides_of(options: argparse.Namespace) -> dict[str, str]:
+    """--config.KEY flags, with the flags that are short for one."""
+    flags = {f"data.{name}": getattr(options, name, None) for name in ("encoding", "columns")}
+    return options.overrides | {key: value for key, value in flags.items() if value is not None}

@@ -1,0 +1,33 @@
+"""Tokenize raw files into shards."""
+
+import argparse
+
+from seqjax import api
+from seqjax.cli.options import add_overrides, add_paths, add_reading, overrides_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or archives")
+    parser.add_argument("--out", required=True, metavar="DATA", help="the folder to write")
+    parser.add_argument("--task", default="lm", help="default: lm")
+    add_paths(parser, "--valid", "validation files (default: a seeded slice of the input)")
+    parser.add_argument(
+        "--tokenizer",
+        metavar="SPEC",
+        help="sentencepiece (default), char, a .model or tokenizer.json file, a MODEL or a hub id",
+    )
+    parser.add_argument("--vocab-size", type=int, metavar="N", help="default: 32768")
+    add_reading(parser)
+    add_overrides(parser, "data.valid_fraction=0.01")
+
+
+def run(options: argparse.Namespace) -> None:
+    api.prepare(
+        options.inputs,
+        options.out,
+        task=options.task,
+        valid=options.valid,
+        tokenizer=options.tokenizer,
+        vocab_size=options.vocab_size,
+        overrides=overrides_of(options),
+    )

@@ -1,0 +1,27 @@
+"""Train a model. The same command again continues the run."""
+
+import argparse
+
+from seqjax import api
+from seqjax.cli.options import add_overrides, add_paths, add_reading, overrides_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a preset, such as demo, or a .py file")
+    add_paths(parser, "--data", "a prepared folder, or raw files")
+    add_paths(parser, "--valid", "validation data (default: a seeded slice of --data)")
+    parser.add_argument("--out", metavar="RUN", help="the run folder (default: runs/CONFIG)")
+    parser.add_argument("--init", metavar="MODEL", help="start from its weights and tokenizer")
+    add_reading(parser)
+    add_overrides(parser, "train.steps=5000")
+
+
+def run(options: argparse.Namespace) -> None:
+    api.train(
+        options.config,
+        data=options.data,
+        valid=options.valid,
+        out=options.out,
+        init=options.init,
+        overrides=overrides_of(options),
+    )

@@ -1,0 +1,91 @@
+"""Continuing a batch of prompts, one token at a time."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from seqjax.decoding.sampling import Sampling, choose
+
+
+class Stepper(Protocol):
+    """A model as decoding sees it. Both calls return next-token logits [batch, vocab] and a cache."""
+
+    @property
+    def context(self) -> int: ...
+
+    def read(self, tokens: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[jax.Array, Any]:
+        """Reads tokens [batch, length], padded on the right, into a cache of `capacity` positions."""
+
+    def advance(
+        self, cache: Any, tokens: np.ndarray, positions: np.ndarray
+    ) -> tuple[jax.Array, Any]:
+        """Adds one token per row. The old cache is used up."""
+
+
+def round_up(size: int, least: int, most: int) -> int:
+    """The next power of two within the bounds, so that few shapes are compiled."""
+    return min(most, max(least, 1 << (size - 1).bit_length()))
+
+
+class Generation:
+    """Call `step` for each new token, and `finish` a row that should get no more."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        sampling: Sampling,
+        seed: int,
+        row_numbers: Sequence[int],
+    ):
+        self._stepper, self._sampling = stepper, sampling
+        self.rows = [list(prompt) for prompt in prompts]
+        self.active = list(range(len(prompts))) if max_new_tokens else []
+        self._steps, self._max_steps = 0, max_new_tokens
+        self._draws = np.array([(seed, number, 0) for number in row_numbers], np.uint32)
+        self._capacity = round_up(max(map(len, prompts)) + max_new_tokens, 64, stepper.context)
+        self._cache: Any = None
+
+    def finish(self, row: int) -> None:
+        if row in self.active:
+            self.active.remove(row)
+
+    def step(self) -> list[int]:
+        """Adds a token to each active row, and returns those rows."""
+        logits = self._next_logits()
+        draws = self._draws + np.array([0, 0, self._steps], np.uint32)
+        tokens = np.asarray(choose(self._sampling, logits, self._seen(logits.shape), draws))
+        extended = list(self.active)
+        for row in extended:
+            self.rows[row].append(int(tokens[row]))
+        self._steps += 1
+        if self._steps == self._max_steps:
+            self.active = []
+        return extended
+
+    def _next_logits(self) -> jax.Array:
+        context = self._stepper.context
+        lengths = np.array([min(len(row), context) for row in self.rows], np.int32)
+        # Past the context the window slides. Every position then changes, so the cache is rebuilt.
+        if self._cache is None or any(len(self.rows[row]) > context for row in self.active):
+            tokens = np.zeros(
+                (len(lengths), round_up(int(lengths.max()), 32, self._capacity)), np.int32
+            )
+            for padded, row in zip(tokens, self.rows, strict=True):
+                padded[: len(row[-context:])] = row[-context:]
+            logits, self._cache = self._stepper.read(tokens, lengths, self._capacity)
+        else:
+            last = np.array([row[-1] for row in self.rows], np.int32)
+            logits, self._cache = self._stepper.advance(self._cache, last, lengths - 1)
+        return logits
+
+    def _seen(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        if self._sampling.repetition_penalty == 1:
+            return None
+        seen = np.zeros(shape, bool)
+        for marks, row in zip(seen, self.rows, strict=True):
+            marks[row] = True
+        return seen

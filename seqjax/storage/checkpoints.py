@@ -1,0 +1,131 @@
+"""Checkpoints: checkpoints/STEP/ holds "params", "optimizer" and "meta", each readable alone."""
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import orbax.checkpoint as ocp
+
+from seqjax import files
+from seqjax.errors import SeqjaxError, UserError
+
+FORMAT_VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    folder: files.Path
+    step: int
+    tokens: int
+    rank: float | None
+    """From the validation at this step, if there was one. Lower is better."""
+
+    def restore(self, part: str, placed: Any) -> Any:
+        """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
+        _quiet_orbax()
+        try:
+            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
+                return reader.restore(self.folder / part, args=ocp.args.StandardRestore(placed))
+        except Exception as error:  # Orbax passes on whatever its storage layer raises.
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            raise UserError(
+                f"the checkpoint {self.folder} cannot be read: {_first_line(error)}\n"
+                "If it is damaged, move that folder away to fall back on an earlier one."
+            ) from error
+
+
+def list_checkpoints(run: files.Path) -> list[Checkpoint]:
+    """The whole checkpoints, oldest first. It only reads, so it is safe beside a live trainer."""
+    root = run / "checkpoints"
+    found = []
+    for folder in root.iterdir() if root.exists() else ():
+        # An object store cannot rename a finished checkpoint into place, so Orbax marks it.
+        unfinished = files.is_remote(folder) and not (folder / "commit_success.txt").exists()
+        if not folder.name.isdecimal() or unfinished:
+            continue
+        try:
+            meta = json.loads((folder / "meta" / "metadata").read_bytes())
+        except FileNotFoundError:  # It is being pruned.
+            continue
+        except ValueError:
+            raise UserError(f"the checkpoint {folder} is damaged. Move it away.") from None
+        files.check_format(meta, FORMAT_VERSION, folder)
+        found.append(Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"]))
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def best_or_latest(checkpoints: list[Checkpoint]) -> Checkpoint:
+    ranked = [checkpoint for checkpoint in checkpoints if checkpoint.rank is not None]
+    return min(ranked, key=lambda c: (c.rank, c.step)) if ranked else checkpoints[-1]
+
+
+class CheckpointWriter:
+    """Saves in the background, keeping the latest few and the best. Closing waits for the save."""
+
+    def __init__(self, run: files.Path, keep: int, tokenizer_fingerprint: str):
+        _quiet_orbax()
+        self._root, self._fingerprint = run / "checkpoints", tokenizer_fingerprint
+        earlier = list_checkpoints(run)
+        self.latest_step = earlier[-1].step if earlier else 0
+        self._best = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
+
+        def rank(metrics: dict[str, float]) -> float:
+            return metrics["rank"]
+
+        policies = ocp.checkpoint_managers
+        best = policies.BestN(
+            get_metric_fn=rank, reverse=True, n=1, keep_checkpoints_without_metrics=False
+        )
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
+            best_fn=rank,  # Without it, Orbax forgets the metrics when it restarts.
+            best_mode="min",
+            cleanup_tmp_directories=True,
+        )
+        with self._reporting_failure():
+            self._manager = ocp.CheckpointManager(self._root, options=options)
+
+    def is_best(self, rank: float | None) -> bool:
+        return rank is not None and math.isfinite(rank) and rank < self._best
+
+    def save(self, step: int, tokens: int, rank: float | None, params: Any, optimizer: Any) -> None:
+        # Only a new best carries its rank: a NaN, or a tie, could get the true best deleted.
+        rank = rank if self.is_best(rank) else None
+        meta = {"step": step, "tokens": tokens, "rank": rank, "tokenizer": self._fingerprint}
+        parts = ocp.args.Composite(
+            params=ocp.args.StandardSave(params),
+            optimizer=ocp.args.StandardSave(optimizer),
+            meta=ocp.args.JsonSave({"format_version": FORMAT_VERSION} | meta),
+        )
+        with self._reporting_failure():
+            metrics = None if rank is None else {"rank": rank}
+            self._manager.save(step, args=parts, metrics=metrics, force=True)
+        self.latest_step = step
+        self._best = self._best if rank is None else rank
+
+    def close(self) -> None:
+        with self._reporting_failure():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise SeqjaxError(
+                f"a checkpoint could not be saved in {self._root}: {_first_line(error)}\n"
+                "Earlier checkpoints are whole. Check the space and permissions there, then run "
+                "the same command to continue."
+            ) from error
+
+
+def _quiet_orbax() -> None:
+    """Orbax logs 50 lines per save, and a traceback for each failure that it also raises."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [source locations")[0][:400]

@@ -1,0 +1,88 @@
+"""The run folder: what it says about the model in it, and whether a command may continue it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from seqjax import files
+from seqjax.config import values
+from seqjax.config.schema import KEYS, Config
+from seqjax.data.records import Facts
+from seqjax.errors import UserError
+from seqjax.text.loading import stored_tokenizer
+from seqjax.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that is needed to use a set of weights. Runs and exports store it in the same way."""
+
+    config: Config
+    tokenizer: Tokenizer
+    facts: Facts
+
+    def write(self, folder: files.Path, marker: str, **extra: Any) -> None:
+        """`marker` is written last, so it vouches for the rest."""
+        self.tokenizer.save(folder)
+        files.write_json(folder / "config.json", dataclasses.asdict(self.config))
+        header = {"format_version": FORMAT_VERSION, "tokenizer": self.tokenizer.fingerprint}
+        files.write_json(folder / marker, header | {"facts": self.facts} | extra)
+
+    @classmethod
+    def read(cls, folder: files.Path, marker: str) -> Self:
+        record = read_marker(folder / marker)
+        tokenizer = stored_tokenizer(folder)
+        if tokenizer.fingerprint != record["tokenizer"]:
+            raise UserError(f"{folder}/tokenizer is not the one that this model was trained with.")
+        return cls(read_config(folder), tokenizer, record["facts"])
+
+
+def read_marker(path: files.Path) -> dict[str, Any]:
+    record = files.read_json(path)
+    files.check_format(record, FORMAT_VERSION, path)
+    return record
+
+
+def read_config(folder: files.Path) -> Config:
+    return values.update(Config(), files.read_json(folder / "config.json"))
+
+
+def check_claimable(folder: files.Path) -> None:
+    if RUN_FILE in files.visible_names(folder):
+        read_marker(folder / RUN_FILE)
+    else:
+        files.require_empty(folder, "a seqjax run")
+
+
+def claim(folder: files.Path) -> None:
+    """Marks the folder as a run's before anything else is put in it."""
+    if not (folder / RUN_FILE).exists():
+        files.write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION})
+
+
+def require_same_config(folder: files.Path, config: Config) -> None:
+    changed = values.differences(read_config(folder), config)
+    _refuse(folder, [line for key, line in changed.items() if not KEYS[key].metadata["free"]])
+
+
+def require_same_inputs(folder: files.Path, inputs: dict[str, Any]) -> None:
+    """`inputs` names each data set, and the starting weights, with a line that identifies it."""
+    before = read_marker(folder / RUN_FILE)["inputs"]
+    changes = [
+        f"{name}: {before.get(name, 'none')} -> {inputs.get(name, 'none')}"
+        for name in before | inputs
+        if before.get(name) != inputs.get(name)
+    ]
+    _refuse(folder, changes)
+
+
+def _refuse(folder: files.Path, changes: list[str]) -> None:
+    if changes:
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise UserError(
+            f"{folder} holds a different run:\n{listed}Undo the change to continue it, or choose "
+            f"another --out (with --init {folder} to start from its weights)."
+        )

@@ -1,0 +1,133 @@
+"""Generating text with a language model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from seqjax.decoding.generation import Generation
+from seqjax.decoding.sampling import Sampling
+from seqjax.errors import UserError
+from seqjax.layers.stack import unstack_blocks
+from seqjax.models.gpt import GPT
+from seqjax.ops import cross_entropy
+from seqjax.parallel.mesh import replicated
+from seqjax.tasks.task import Params
+from seqjax.text.tokenizer import Tokenizer, UnencodableText
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 0:
+            raise UserError(f"--max-new-tokens must be 0 or more, but is {self.max_new_tokens}.")
+        if not 0 <= self.seed < 2**32:
+            raise UserError(f"--seed must be from 0 to {2**32 - 1}, but is {self.seed}.")
+        if "" in self.stop:
+            raise UserError("--stop cannot be empty.")
+
+
+class GPTStepper:
+    """The GPT's cached forward pass, compiled once per shape."""
+
+    def __init__(self, model: GPT, params: Params, mesh: Mesh):
+        self.context = model.model.context
+        self._model, self._mesh = model, mesh
+        self._params = jax.jit(unstack_blocks)(params)
+        outputs = (replicated(mesh), None)
+        self._read = jax.jit(self._read_all, static_argnums=3, out_shardings=outputs)
+        self._advance = jax.jit(self._read_one, donate_argnums=1, out_shardings=outputs)
+
+    def read(self, tokens: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[jax.Array, Any]:
+        with jax.set_mesh(self._mesh):
+            return self._read(self._params, tokens, lengths, capacity)
+
+    def advance(
+        self, cache: Any, tokens: np.ndarray, positions: np.ndarray
+    ) -> tuple[jax.Array, Any]:
+        with jax.set_mesh(self._mesh):
+            return self._advance(self._params, cache, tokens, positions)
+
+    def _read_all(
+        self, params: Params, tokens: jax.Array, lengths: jax.Array, capacity: int
+    ) -> tuple[jax.Array, Any]:
+        cache = self._model.empty_cache(len(tokens), capacity)
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        hidden, cache = self._model.apply({"params": params}, tokens, positions, cache)
+        return self._logits(params, hidden[jnp.arange(len(tokens)), lengths - 1, None]), cache
+
+    def _read_one(
+        self, params: Params, cache: Any, tokens: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        inputs = (tokens[:, None], positions[:, None], cache)
+        hidden, cache = self._model.apply({"params": params}, *inputs)
+        return self._logits(params, hidden), cache
+
+    def _logits(self, params: Params, hidden: jax.Array) -> jax.Array:
+        model = self._model
+        table = model.output_table(params)
+        return cross_entropy.logits(hidden, table, model.vocab_size, model.kernels)[:, 0]
+
+
+class TextGenerator:
+    def __init__(self, stepper: GPTStepper, tokenizer: Tokenizer):
+        self._stepper, self._tokenizer = stepper, tokenizer
+
+    def encode_prompt(self, prompt: str, where: str = "the prompt") -> list[int]:
+        tokenizer = self._tokenizer
+        try:
+            prompt.encode()
+            ids = [*tokenizer.prefix, *tokenizer.encode([prompt])[0].tolist()]
+        except (UnencodableText, UnicodeError) as error:
+            raise UserError(f"{where}: {error}") from None
+        if len(ids) > self._stepper.context:
+            raise UserError(
+                f"{where} has {len(ids):,} tokens, but the model reads at most "
+                f"{self._stepper.context:,}. Shorten it."
+            )
+        return ids or [tokenizer.end_id]  # What stands before every document.
+
+    def continuations(
+        self, prompts: Sequence[list[int]], decoding: Decoding, row_numbers: Sequence[int]
+    ) -> Iterator[tuple[int, str]]:
+        """Yields a row and its next piece of text, as soon as that piece is certain."""
+        generation = Generation(
+            self._stepper,
+            prompts,
+            decoding.max_new_tokens,
+            decoding.sampling,
+            decoding.seed,
+            row_numbers,
+        )
+        # A token's text can depend on what precedes it, so the prompt is decoded along with it.
+        decode = self._tokenizer.decode
+        starts = [len(decode(prompt)) for prompt in prompts]
+        shown = [0] * len(prompts)
+        while generation.active:
+            for row in generation.step():
+                text = decode(generation.rows[row])[starts[row] :]
+                stops = [text.index(stop) for stop in decoding.stop if stop in text]
+                if stops or generation.rows[row][-1] == self._tokenizer.end_id:
+                    generation.finish(row)
+                    text = text[: min(stops, default=None)]
+                elif row in generation.active:
+                    text = _settled(text, decoding.stop)
+                if len(text) > shown[row]:
+                    yield row, text[shown[row] :]
+                    shown[row] = len(text)
+
+
+def _settled(text: str, stops: Sequence[str]) -> str:
+    """Holds back an unfinished character, and what may yet become a stop string."""
+    text = text.rstrip("\ufffd")
+    begun = (n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+    return text[: len(text) - max(begun, default=0)]

@@ -1,0 +1,1 @@
+"""The one trainer: state, optimizers, the step and the loop."""

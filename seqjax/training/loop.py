@@ -1,0 +1,83 @@
+"""The training loop: update, then validate, log, save or stop as each falls due."""
+
+import signal
+from collections.abc import Callable
+
+from seqjax import console
+from seqjax.data.loader import load
+from seqjax.errors import Preempted, SeqjaxError
+from seqjax.storage.checkpoints import CheckpointWriter
+from seqjax.tasks.task import Params
+from seqjax.training.reporting import Reporter
+from seqjax.training.schedules import learning_rate
+from seqjax.training.state import State
+from seqjax.training.stopping import StopRequest
+from seqjax.training.trainer import Trainer
+
+
+def run_updates(
+    trainer: Trainer,
+    state: State,
+    steps: range,
+    validate: Callable[[Params], dict[str, float]] | None,
+    checkpoints: CheckpointWriter,
+    reporter: Reporter,
+    stop: StopRequest,
+) -> None:
+    """Takes the batches of `steps`. Batch n, counted from 0, makes update n + 1."""
+    config = trainer.task.config
+    every = config.train
+
+    with load(trainer.batches, steps, trainer.layout) as batches:
+        for step, batch in enumerate(batches, steps.start + 1):
+            rate = learning_rate(config.optimizer, step, steps.stop)
+            state, outcome = trainer.update(state, batch, step, rate)
+            reporter.expect(step, rate, outcome)
+
+            last, stop_signal = step == steps.stop, stop.signal
+            validating = validate is not None and (last or _is_due(step, every.eval_every))
+            logging = last or validating or _is_due(step, every.log_every)
+            saving = _is_due(step, every.checkpoint_every)
+            if logging or saving or stop_signal or reporter.skipped_in_a_row:
+                reporter.catch_up()
+            if reporter.skipped_in_a_row >= (
+                min(2, every.max_skipped) if last else every.max_skipped
+            ):
+                reporter.log({})
+                raise _diverged(reporter.skipped_in_a_row, checkpoints.latest_step)
+
+            with reporter.paused():
+                validation = validate(state.params) if validate and validating else {}
+            if logging:
+                reporter.log(validation)
+
+            rank = trainer.task.rank(validation) if validation else None
+            # While updates are being skipped the weights are suspect, and must not push out good ones.
+            routine = (saving or checkpoints.is_best(rank)) and not reporter.skipped_in_a_row
+            if routine or last or stop_signal:
+                with reporter.paused():
+                    checkpoints.save(step, reporter.tokens, rank, state.params, state.optimizer)
+            if stop_signal and not last:
+                checkpoints.close()
+                _leave(stop_signal, step)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _diverged(count: int, saved_step: int) -> SeqjaxError:
+    kept = f"The checkpoint of step {saved_step} is kept." if saved_step else "Nothing was saved."
+    return SeqjaxError(
+        f"the last {count} updates were not finite, so the run stops. {kept}\n"
+        "Lower optimizer.learning_rate or lengthen optimizer.warmup"
+        f"{', in a new run with --init' if saved_step else ''}."
+    )
+
+
+def _leave(stop_signal: int, step: int) -> None:
+    message = f"stopped and saved at step {step}. Run the same command to continue."
+    if stop_signal == signal.SIGTERM:
+        raise Preempted(message)
+    console.say(message)
+    raise KeyboardInterrupt

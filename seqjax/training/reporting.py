@@ -1,0 +1,95 @@
+"""Following a run: counting tokens and skipped updates, and telling the user and the logs."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+
+from seqjax import console
+from seqjax.storage.metrics_log import Metrics
+from seqjax.training.step import Outcome
+
+
+class Reporter:
+    def __init__(
+        self,
+        steps: range,
+        tokens: int,
+        mfu_per_token: float | None,
+        show: Callable[[int, str], None],
+        record: Callable[[Metrics], None],
+    ):
+        """`mfu_per_token` is the share of the devices' peak that one token per second uses."""
+        self.tokens, self.skipped_in_a_row = tokens, 0
+        self.last: Metrics = {}
+        self._steps, self._mfu_per_token, self._show, self._record = (
+            steps,
+            mfu_per_token,
+            show,
+            record,
+        )
+        self._pending: collections.deque[tuple[int, float, Outcome]] = collections.deque()
+        self._skipped = 0
+        self._started = self._mark = time.monotonic()
+        self._tokens_at_mark = tokens
+
+    def expect(self, step: int, rate: float, outcome: Outcome) -> None:
+        """Reads the update before this one, so that the devices never wait for the host."""
+        self.catch_up()
+        self._pending.append((step, rate, outcome))
+
+    def catch_up(self) -> None:
+        while self._pending:
+            step, rate, on_device = self._pending.popleft()
+            outcome = jax.device_get(on_device)
+            self.tokens += int(outcome.tokens)
+            self.skipped_in_a_row = 0 if outcome.applied else self.skipped_in_a_row + 1
+            if not outcome.applied:
+                self._skipped += 1
+                console.notice(f"update {step} was skipped: its loss or gradient is not finite.")
+            self.last = {
+                "step": step,
+                "loss": float(outcome.loss),
+                "learning_rate": rate,
+                "grad_norm": float(outcome.grad_norm),
+                "tokens": self.tokens,
+                "tokens_per_second": (self.tokens - self._tokens_at_mark)
+                / (time.monotonic() - self._mark),
+            }
+            if self._mfu_per_token:
+                self.last["mfu"] = self.last["tokens_per_second"] * self._mfu_per_token
+            self._show(step, self._status())
+
+    def log(self, validation: dict[str, float]) -> None:
+        """Writes a line for the last update that was read."""
+        self.last |= {f"valid_{name}": value for name, value in validation.items()}
+        if self._skipped:
+            self.last["skipped"] = self._skipped
+        self._record(self.last)
+        if validation or not console.shows_bars():
+            scores = "".join(
+                f"  valid {name} {value:.4f}"
+                for name, value in validation.items()
+                if name != "tokens"
+            )
+            console.say(self._status() + scores)
+        self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent here does not count against tokens per second."""
+        before = time.monotonic()
+        yield
+        self._mark += time.monotonic() - before
+
+    def _status(self) -> str:
+        line, total = self.last, self._steps.stop
+        pace = (time.monotonic() - self._started) / (line["step"] - self._steps.start)
+        mfu = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
+        return (
+            f"step {line['step']}/{total}  loss {line['loss']:.4f}  "
+            f"{console.abbreviate(line['tokens_per_second'])} tokens/s{mfu}  "
+            f"{console.duration(pace * (total - line['step']))} left"
+        )

@@ -1,0 +1,75 @@
+"""The training state, and where each of its arrays lies."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from seqjax.config.schema import ModelConfig
+from seqjax.config.validation import divisors
+from seqjax.errors import UserError
+from seqjax.parallel.mesh import place, replicated, shardings
+from seqjax.tasks.task import Params, Task
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: optax.OptState
+
+
+def trainable(params: Params) -> dict[str, Any]:
+    """The parameters that the optimizer moves, by dotted name."""
+    return flatten_dict(params, sep=".")
+
+
+def with_trainable(params: Params, moved: dict[str, Any]) -> Params:
+    return unflatten_dict(flatten_dict(params, sep=".") | moved, sep=".")
+
+
+def check_heads_divide(model: ModelConfig, mesh: Mesh) -> None:
+    if model.key_heads % mesh.shape["tensor"]:
+        raise UserError(
+            f"mesh.tensor ({mesh.shape['tensor']}) does not divide the {model.key_heads} key and "
+            f"value heads.\nThese would: {divisors(model.key_heads)}."
+        )
+
+
+def placed_params(task: Task, mesh: Mesh) -> Params:
+    """The parameters' shapes and shardings. Nothing is computed."""
+    check_heads_divide(task.config.model, mesh)
+    return place(jax.eval_shape(lambda: task.init(jax.random.key(0))), mesh)
+
+
+def placed_state(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh) -> State:
+    """Each moment lies where its parameter does. Left to itself, jit would replicate them."""
+    params = placed_params(task, mesh)
+    by_name = trainable(params)
+
+    def follow_parameter(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        param = by_name.get(getattr(path[-1], "key", ""))
+        sharding = replicated(mesh) if param is None else param.sharding
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    moments = jax.eval_shape(optimizer.init, by_name)
+    return State(params, jax.tree.map_with_path(follow_parameter, moments))
+
+
+def new_params(task: Task, placed: Params) -> Params:
+    """Made in place on the devices, with the same values on any mesh."""
+
+    def init(seed: jax.Array) -> Params:
+        boxed = task.init(jax.random.key(seed))
+        return jax.tree.map(
+            lambda box: box.value, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned)
+        )
+
+    return jax.jit(init, out_shardings=shardings(placed))(np.uint32(task.config.seed))
+
+
+def new_state(params: Params, optimizer: optax.GradientTransformation, placed: State) -> State:
+    init = jax.jit(optimizer.init, out_shardings=shardings(placed.optimizer))
+    return State(params, init(trainable(params)))

@@ -1,0 +1,109 @@
+"""One update, as one pure function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, PartitionSpec
+
+from seqjax.data.loader import DeviceBatch
+from seqjax.parallel.mesh import replicated, shardings, spec
+from seqjax.tasks.task import Params, Task
+from seqjax.training.state import State, trainable, with_trainable
+
+
+class Dials(NamedTuple):
+    """What the host sets for each update. As arguments, they are not compiled in."""
+
+    seed: Any
+    step: Any
+    learning_rate: Any
+
+
+class Outcome(NamedTuple):
+    loss: Any
+    grad_norm: Any
+    tokens: Any
+    applied: Any
+
+
+Step = Callable[[State, DeviceBatch, Dials], tuple[State, Outcome]]
+
+
+def gradients(
+    task: Task, params: Params, batch: DeviceBatch, weights: dict[str, jax.Array], key: jax.Array
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The loss and its gradient, summed over the micro-batches along the batch's first axis.
+
+    Each micro-batch's summed loss is divided by the `weights` of the whole update. So a token
+    counts the same wherever it falls, and the result is that of the unsplit batch.
+    """
+
+    @jax.value_and_grad
+    def share(moving: dict[str, Any], micro_batch: DeviceBatch, key: jax.Array) -> jax.Array:
+        sums = task.losses(with_trainable(params, moving), micro_batch, key)
+        return jnp.stack([sums[name] / weights[name] for name in sums]).sum()
+
+    moving = trainable(params)
+    count = len(batch["real"])
+    if count == 1:
+        return share(moving, jax.tree.map(lambda x: x[0], batch), key)
+
+    # A new accumulator for each update: a NaN cannot linger in it, and no checkpoint holds it.
+    # Around the real optimizer, MultiSteps would run that on every micro-batch.
+    accumulator = optax.MultiSteps(optax.identity(), count, use_grad_mean=False)
+
+    def add(carry: Any, inputs: Any) -> tuple[Any, jax.Array]:
+        loss, grads = share(moving, *inputs)
+        return accumulator.update(grads, carry[1]), loss
+
+    empty = accumulator.init(moving)
+    keys = jax.random.split(key, count)
+    (total, _), losses = jax.lax.scan(add, (empty.acc_grads, empty), (batch, keys))
+    return losses.sum(), total
+
+
+def build_step(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh) -> Step:
+    def global_gradients(params: Params, batch: DeviceBatch, weights: Any, key: jax.Array) -> Any:
+        return gradients(task, params, batch, weights, key)
+
+    def replica_gradients(params: Params, batch: DeviceBatch, weights: Any, key: jax.Array) -> Any:
+        key = jax.random.fold_in(key, jax.lax.axis_index("data"))
+        return jax.lax.psum(gradients(task, params, batch, weights, key), "data")
+
+    compute: Callable[..., Any] = global_gradients
+    if mesh.shape["data"] == mesh.size > 1:
+        # Whole copies of the model need to exchange gradients only once per update. The compiler
+        # would do it for each micro-batch, so each copy's work is written out by hand.
+        whole = PartitionSpec()
+        compute = jax.shard_map(
+            replica_gradients,
+            in_specs=(whole, spec(None, "batch"), whole, whole),
+            out_specs=whole,
+            check_vma=False,
+        )
+
+    def step(state: State, batch: DeviceBatch, dials: Dials) -> tuple[State, Outcome]:
+        key = jax.random.fold_in(jax.random.key(dials.seed), dials.step)
+        weights = {name: jnp.where(w > 0, w, 1) for name, w in task.weights(batch).items()}
+        loss, grads = compute(state.params, batch, weights, key)
+        grad_norm = optax.tree.norm(grads)
+
+        moving = trainable(state.params)
+        updates, moments = optimizer.update(grads, state.optimizer, moving)
+        moved = jax.tree.map(lambda p, u: p + dials.learning_rate * u, moving, updates)
+
+        # An id outside its table gives a NaN loss with a finite gradient, so both are checked.
+        applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        moved, moments = optax.tree.where(applied, (moved, moments), (moving, state.optimizer))
+        outcome = Outcome(loss, grad_norm, batch["real"].sum(), applied)
+        return State(with_trainable(state.params, moved), moments), outcome
+
+    return step
+
+
+def jit_step(step: Step, placed: State, mesh: Mesh) -> Any:
+    """The state's buffers are donated, and the new state lies as the old one did."""
+    return jax.jit(step, donate_argnums=0, out_shardings=(shardings(placed), replicated(mesh)))
