@@ -5,14 +5,14 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import filelock
 from etils import epath
 
 from seqjax.errors import UserError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 

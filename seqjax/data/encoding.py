@@ -44,10 +44,13 @@ def write_shards(
         files.write_json(folder / JOURNAL, journal)
 
     groups = _groups(records, finished, min(_GROUP_CHARACTERS, shard_size))
-    started = time.monotonic()
+    started, unknown, tokens = time.monotonic(), 0, 0
     with console.progress("tokenizing", total) as show:
         for (split, group), columns in _in_background(encode, groups):
             writers[split].add(group, columns)
+            if tokenizer.unknown_id is not None:
+                ids = columns[next(iter(limits))].values
+                unknown, tokens = unknown + (ids == tokenizer.unknown_id).sum(), tokens + len(ids)
             if writers[split].characters >= shard_size:
                 finish_shard(writers[split])
             done += sum(record.size for record in group)
@@ -57,6 +60,11 @@ def write_shards(
     for writer in writers.values():
         if writer.pieces:
             finish_shard(writer)
+    if unknown:
+        console.notice(
+            f"{unknown:,} of the {tokens:,} tokens are the unknown token: the tokenizer cannot "
+            "spell their text."
+        )
 
 
 def _groups(

@@ -47,7 +47,7 @@ class Codec(Protocol):
         """Given a sample of the records, and every text name that occurs in any of them."""
 
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
-        """The columns to store, each with one more than its largest allowed value."""
+        """The columns to store, tokens first, each with one more than its largest value."""
 
     def encode(
         self, records: Sequence[Record], tokenizer: Tokenizer, facts: Facts

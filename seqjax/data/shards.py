@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -89,8 +89,29 @@ class ShardWriter:
         self.pieces = self.characters = 0
 
 
+class Ring(Protocol):
+    """An integer array whose end runs on to its start."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+
+class Noise:
+    """Random values below `limit`, standing in for a column."""
+
+    def __init__(self, limit: int):
+        self._limit = limit
+
+    def __len__(self) -> int:
+        return 2**31
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.random.default_rng(start % len(self)).integers(self._limit, size=stop - start)
+
+
 class Column:
-    """One array of a split, read from its shards on demand. Opening it reads nothing."""
+    """One array of a split, as a ring that is read on demand. Opening it reads nothing."""
 
     def __init__(self, folder: files.Path, shards: Sequence[Shard], name: str, limit: int | None):
         self._folder, self._name, self._limit = os.fspath(folder), name, limit
@@ -102,7 +123,6 @@ class Column:
         return self._starts[-1]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The values from `start` to `stop`. The array is a ring: its end runs on to its start."""
         values = np.empty(stop - start, np.int64)
         filled = 0
         while filled < len(values):

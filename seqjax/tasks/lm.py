@@ -15,7 +15,7 @@ from seqjax import console
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batch, Batches, Selection, Shape, SinglePass, WindowPlan
 from seqjax.data.prepared import Split
-from seqjax.data.shards import Column
+from seqjax.data.shards import Noise, Ring
 from seqjax.errors import UserError
 from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
@@ -36,11 +36,13 @@ class LanguageModelling(Task):
         return plain.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     def training_batches(self, split: Split) -> Batches:
-        tokens, budget, length = (
-            split.column("tokens"),
-            self.config.batch.tokens,
-            self.config.row_length,
-        )
+        return self._windows(split.column("tokens"))
+
+    def stand_in_batches(self) -> Batches:
+        return self._windows(Noise(self.vocab_size))
+
+    def _windows(self, tokens: Ring) -> Batches:
+        budget, length = self.config.batch.tokens, self.config.row_length
         if budget % length:
             below = budget - budget % length
             raise UserError(
@@ -96,7 +98,7 @@ class LanguageModelling(Task):
         return self.model.flops_per_token(self.config.row_length)
 
 
-def _rows(tokens: Column, spans: np.ndarray, length: int) -> Batch:
+def _rows(tokens: Ring, spans: np.ndarray, length: int) -> Batch:
     """Each span is (start, first scored, stop): positions of the targets in the ring."""
     text = np.zeros((len(spans), length + 1), np.int32)
     for row, (start, _, stop) in zip(text, spans.tolist(), strict=True):

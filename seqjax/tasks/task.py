@@ -40,6 +40,10 @@ class Task(abc.ABC):
     def training_batches(self, split: Split) -> Batches: ...
 
     @abc.abstractmethod
+    def stand_in_batches(self) -> Batches:
+        """Batches of the configured shape without any data, for planning and benchmarks."""
+
+    @abc.abstractmethod
     def scoring(self, split: Split, batch_tokens: int, most_tokens: int = 0) -> Scoring:
         """A pass over `split`, or over an even sample of about `most_tokens` of it."""
 

@@ -1,0 +1,74 @@
+"""Training tokens per second of a config, on random tokens.
+
+python benchmarks/step_speed.py gpt2-124m --vocab-size 50257 --config.batch.tokens=65536
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import sys
+import time
+
+import jax
+
+from seqjax.cli.options import split_overrides
+from seqjax.config.loading import load_config
+from seqjax.config.schema import Config
+from seqjax.data.loader import load
+from seqjax.ops.kernels import choose_kernels
+from seqjax.parallel.devices import peak_flops
+from seqjax.parallel.mesh import build_mesh
+from seqjax.tasks import TASKS
+from seqjax.training.state import new_params, new_state
+from seqjax.training.trainer import Trainer, program_bytes
+
+
+def measure(config: Config, vocab_size: int, seconds: float) -> dict[str, float | str]:
+    mesh, device = build_mesh(config.mesh), jax.devices()[0]
+    task = TASKS[config.task](config, vocab_size, {}, choose_kernels(config, device))
+    trainer = Trainer(task, task.stand_in_batches(), mesh)
+    started = time.perf_counter()
+    program = trainer.compile(trainer.batches.plan.shapes[0])
+    compile_seconds = time.perf_counter() - started
+    state = new_state(new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed)
+
+    marks: list[float] = []
+    previous = None
+    with load(trainer.batches, range(10**6), trainer.layout) as batches:
+        for step, batch in enumerate(batches):
+            state, outcome = trainer.update(state, batch, step, 1e-4)
+            jax.block_until_ready(previous)  # One update behind, as the training loop is.
+            previous = outcome
+            marks.append(time.perf_counter())
+            if step >= 4 and marks[-1] - marks[1] > seconds:
+                break
+    times = [after - before for before, after in zip(marks[1:], marks[2:], strict=False)]
+    rate = config.batch.tokens / statistics.median(times)
+    result: dict[str, float | str] = {
+        "device": f"{mesh.size} x {device.device_kind}",
+        "kernels": task.kernels.describe(),
+        "tokens_per_second": round(rate),
+        "gflops": round(rate * task.flops_per_token() / 1e9),
+        "compile_seconds": round(compile_seconds, 1),
+        "step_mib": program_bytes(program) >> 20,
+        "process_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    }
+    if peak := peak_flops(device):
+        result["mfu"] = round(rate * task.flops_per_token() / peak / mesh.size, 3)
+    return result
+
+
+def main() -> None:
+    arguments, overrides = split_overrides(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("--vocab-size", type=int, default=50257)
+    parser.add_argument("--seconds", type=float, default=10)
+    options = parser.parse_args(arguments)
+    config = load_config(options.config, overrides)
+    print(json.dumps(measure(config, options.vocab_size, options.seconds)))
+
+
+if __name__ == "__main__":
+    main()

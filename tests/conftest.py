@@ -1,0 +1,61 @@
+import os
+import tempfile
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+_compile_cache = tempfile.TemporaryDirectory(prefix="seqjax-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compile_cache.name)
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import seqjax  # noqa: E402
+from seqjax.cli.main import run  # noqa: E402
+from tests.support import TINY, write_corpus  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+ALL_DEVICES = jax.devices
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda *args: ALL_DEVICES(*args)[:1])
+        yield
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    """Tests see one device, until they call this for more."""
+    return lambda count: monkeypatch.setattr(jax, "devices", lambda *a: ALL_DEVICES(*a)[:count])
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A finished run. Tests must not change it."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    seqjax.train(TINY, data=corpus, out=out, overrides={"train.steps": 60, "train.eval_every": 20})
+    return out
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and returns its status, output and error output."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,43 @@
+"""Run by `make gpu`. Without a GPU they are skipped."""
+
+import signal
+
+import jax
+import pytest
+
+import seqjax
+from seqjax.ops.attention import causal_attention
+from seqjax.ops.kernels import Kernels
+from tests.support import TINY, assert_close, before_update, logged, normal, with_gradients
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+
+
+@pytest.mark.parametrize(("length", "key_heads"), [(1024, 4), (72, 2), (37, 1)])
+def test_cudnn_matches_plain_attention_forward_and_backward(length, key_heads):
+    inputs = normal((2, length, 4, 64), *[(2, length, key_heads, 64)] * 2)
+    fused = with_gradients(
+        lambda *x: causal_attention(*x, Kernels("gpu", "bfloat16", "cudnn")), inputs
+    )
+    plain = with_gradients(lambda *x: causal_attention(*x, Kernels("gpu")), inputs)
+    assert_close(fused, plain, 3e-2)
+
+
+def test_a_short_run_learns_and_resumes(corpus, tmp_path, monkeypatch, capsys):
+    settings = {"precision.compute": "auto", "model.width": 128, "batch.accumulate": 2}
+    settings |= {"optimizer.learning_rate": 2e-3, "train.steps": 40}
+
+    def train(name):
+        seqjax.train(TINY, data=corpus, out=tmp_path / name, overrides=settings)
+        return logged(tmp_path / name, "loss")
+
+    unbroken = train("unbroken")
+    assert "bfloat16 products, cudnn attention" in capsys.readouterr().err
+    assert unbroken[-1] < 0.8 * unbroken[0]
+    with monkeypatch.context() as patch, pytest.raises(seqjax.Preempted):
+        before_update(patch, lambda step, _: step == 7 and signal.raise_signal(signal.SIGTERM))
+        train("resumed")
+    assert train("resumed") == pytest.approx(unbroken, abs=0.03)
+    assert (
+        len(seqjax.load(tmp_path / "resumed").generate("the", max_new_tokens=4, temperature=0)) > 3
+    )

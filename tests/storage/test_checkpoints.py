@@ -1,0 +1,55 @@
+import contextlib
+import math
+import shutil
+
+import jax.numpy as jnp
+import pytest
+
+import seqjax
+from seqjax import files
+from seqjax.errors import UserError
+from seqjax.storage.checkpoints import CheckpointWriter, best_or_latest, list_checkpoints
+from seqjax.storage.metrics_log import MetricsLog
+from tests.support import kept_steps, logged
+
+
+def save(run, ranks):
+    with contextlib.closing(CheckpointWriter(files.Path(run), 1, "")) as writer:
+        for step, rank in ranks.items():
+            writer.save(step, 0, rank, {"w": jnp.ones(2)}, {"m": jnp.ones(2)})
+
+
+def test_the_best_and_the_latest_are_kept_through_nan_and_restarts(tmp_path):
+    save(tmp_path, {1: None})
+    assert best_or_latest(list_checkpoints(tmp_path)).step == 1
+    save(tmp_path, {2: 3.0, 3: 1.0, 4: math.nan, 5: 2.0})
+    assert kept_steps(tmp_path) == [3, 5]
+    save(tmp_path, {6: 1.5, 7: None})
+    assert kept_steps(tmp_path) == [3, 7]
+    assert best_or_latest(list_checkpoints(tmp_path)).step == 3
+    save(tmp_path, {8: 0.5, 9: math.inf})
+    assert kept_steps(tmp_path) == [8, 9]
+
+
+def test_what_a_kill_leaves_behind_is_not_taken_for_a_checkpoint(tmp_path):
+    save(tmp_path, {1: 1.0, 2: None})
+    shutil.copytree(tmp_path / "checkpoints/2", tmp_path / "checkpoints/3.orbax-checkpoint-tmp")
+    (tmp_path / "checkpoints/7").mkdir()
+    assert kept_steps(tmp_path) == [1, 2]
+    save(tmp_path, {3: None})
+    assert kept_steps(tmp_path) == [1, 3]
+
+
+def test_a_damaged_checkpoint_is_named(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    for path in run.glob("checkpoints/*/params/**/d/*"):
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match=r"checkpoints/\d+ cannot be read"):
+        seqjax.load(run).generate("the")
+
+
+def test_resuming_drops_repeated_and_torn_lines(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st')
+    with contextlib.closing(MetricsLog(files.Path(tmp_path), 2)) as log:
+        log.write({"step": 3, "loss": math.nan})
+    assert logged(tmp_path) == [{"step": 1}, {"step": 2}, {"step": 3, "loss": None}]

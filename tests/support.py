@@ -1,0 +1,190 @@
+"""Small configs and data that the tests write for themselves."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from seqjax import files
+from seqjax.config.loading import load_config
+from seqjax.data.prepared import Prepared
+from seqjax.ops.kernels import Kernels
+from seqjax.storage.checkpoints import list_checkpoints
+from seqjax.tasks import TASKS
+from seqjax.training.trainer import Trainer
+
+TINY = {
+    "data.tokenizer": "char",
+    "model.layers": 2,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.context": 16,
+    "batch.tokens": 128,
+    "precision.compute": "float32",
+    "optimizer.learning_rate": 1e-2,
+    "train.steps": 20,
+    "train.log_every": 1,
+}
+MODERN = {
+    "model.positions": "rotary",
+    "model.norm": "rms",
+    "model.activation": "swiglu",
+    "model.heads": 4,
+    "model.kv_heads": 2,
+    "model.qk_norm": True,
+    "model.bias": False,
+    "model.tie_embeddings": False,
+}
+WORDS = ["the", "cat", "dog", "sat", "ran", "on", "under", "a", "mat", "tree", "naïve", "quickly"]
+
+
+def sentences(count, seed=0, longest=12):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(WORDS, k=rng.randint(2, longest))) + "." for _ in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_corpus(path, texts=None):
+    return write_rows(path, [{"text": text} for text in texts or sentences(40)])
+
+
+def flags(settings):
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def documents(folder, split="train"):
+    """The texts that a prepared folder holds."""
+    prepared = Prepared(folder)
+    data = prepared.split(split)
+    tokens = data.column("tokens")
+    parts = np.split(tokens.read(0, len(tokens)), data.ends("tokens")[:-1])
+    assert all(part[-1] == prepared.tokenizer.end_id for part in parts)
+    return [prepared.tokenizer.decode(part) for part in parts]
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.bin"))}
+
+
+def logged(run, key=None):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [line[key] for line in lines if key in line] if key else lines
+
+
+def kept_steps(run):
+    return [checkpoint.step for checkpoint in list_checkpoints(files.Path(run))]
+
+
+def saved_arrays(run, step=None):
+    """Parameters and optimizer state of a checkpoint, by default the latest."""
+    folder = run / "checkpoints" / str(step or kept_steps(run)[-1])
+    arrays = {}
+    with ocp.PyTreeCheckpointer() as reader:
+        for part in ("params", "optimizer"):
+            shapes = reader.metadata(folder / part).item_metadata.tree
+            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+            tree = reader.restore(folder / part, restore_args=as_numpy)
+            arrays |= {
+                part + jax.tree_util.keystr(k): v for k, v in jax.tree.leaves_with_path(tree)
+            }
+    return arrays
+
+
+def assert_same_run(run, other):
+    """Bit for bit, but for the speed."""
+    np.testing.assert_equal(saved_arrays(run), saved_arrays(other))
+    lines = [[line | {"tokens_per_second": 0} for line in logged(path)] for path in (run, other)]
+    assert lines[0] == lines[1]
+
+
+def make_task(settings=None, vocab_size=50, **kernels):
+    config = load_config(TINY, settings or {})
+    return TASKS[config.task](config, vocab_size, {}, Kernels(**kernels))
+
+
+def random_params(task, seed=0, scale=0.3):
+    """No zeros or ones, behind which a wrong wire could hide."""
+    rng = np.random.default_rng(seed)
+    boxed = jax.eval_shape(task.init, jax.random.key(0))
+    return jax.tree.map(
+        lambda box: jax.numpy.asarray(rng.normal(0, scale, box.value.shape), "float32"),
+        boxed,
+        is_leaf=lambda x: hasattr(x, "names"),
+    )
+
+
+def start(*arguments, env=None, **options):
+    """seqjax in a process of its own, on one device."""
+    command = [sys.executable, "-m", "seqjax", *map(str, arguments)]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=env, text=True, **(pipes | options))
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def write_word_tokenizer(folder, words, **parts):
+    """A tokenizer.json of whole words. Ids 0 and 1 are the unknown and end tokens."""
+    end = {"id": 1, "content": "<|endoftext|>", "special": True, "normalized": False}
+    end |= dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    vocabulary = {"[UNK]": 0, "<|endoftext|>": 1} | words
+    description = {
+        "version": "1.0",
+        "added_tokens": [end],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
+    }
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(description | parts))
+    return path
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [jax.numpy.asarray(rng.normal(size=shape), "float32") for shape in shapes]
+
+
+def with_gradients(function, inputs):
+    """The function's value, and the gradients of a random projection of it."""
+
+    def both(*inputs):
+        value, pull_back = jax.vjp(function, *inputs)
+        direction = jax.random.normal(jax.random.key(1), value.shape)
+        return value, pull_back(direction.astype(value.dtype))
+
+    return jax.jit(both)(*inputs)
+
+
+def assert_close(found, expected, tolerance):
+    """Each array within `tolerance` of the largest expected value in it, or of 1."""
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        np.testing.assert_allclose(
+            a, b, rtol=0, atol=tolerance * max(1, abs(b).max()), equal_nan=False
+        )
+
+
+def before_update(monkeypatch, action):
+    """Calls action(step, rate) before each update. It may return another rate."""
+    update = Trainer.update
+
+    def wrapped(self, state, batch, step, rate):
+        return update(self, state, batch, step, action(step, rate) or rate)
+
+    monkeypatch.setattr(Trainer, "update", wrapped)

@@ -1,0 +1,28 @@
+import configparser
+import pathlib
+import subprocess
+import sys
+
+from importlinter.cli import lint_imports
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def test_folders_import_only_from_lower_layers():
+    assert lint_imports(config_filename=str(ROOT / "pyproject.toml"), no_cache=True) == 0
+
+
+def test_help_and_config_mistakes_do_not_import_jax():
+    script = (
+        "import sys; from seqjax.cli.main import run\n"
+        "assert run(['train', 'demo', '--config.model.widht=8']) == 2\n"
+        "assert 'jax' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_every_package_is_installed_and_all_are_inside_seqjax():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(p.parent.relative_to(ROOT).parts) for p in ROOT.glob("seqjax/**/__init__.py")}
+    assert set(setup["options"]["packages"].split()) == found | {"seqjax.configs", "seqjax.launch"}

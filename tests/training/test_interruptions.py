@@ -1,0 +1,59 @@
+"""Real processes, stopped in real ways."""
+
+import resource
+import signal
+
+import pytest
+
+from tests.support import TINY, assert_same_run, flags, kept_steps, start, wait_for
+
+# The corpus has about ten batches, so every stop and resume crosses the end of an epoch.
+SETTINGS = TINY | {"model.dropout": 0.1, "train.steps": 300, "train.checkpoint_every": 30}
+
+
+@pytest.fixture(scope="module")
+def command(corpus, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "empty.py"
+    config.write_text("def get_config(): return {}")
+    return ["train", config, "--data", corpus, *flags(SETTINGS), "--out"]
+
+
+def finish(*arguments, **options):
+    process = start(*arguments, **options)
+    errors = process.communicate()[1]
+    assert "Traceback" not in errors, errors
+    return process.returncode, errors
+
+
+def lines_in(run):
+    path = run / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def test_a_run_stopped_in_every_way_ends_bit_identical(command, tmp_path):
+    assert finish(*command, tmp_path / "unbroken")[0] == 0
+    run = tmp_path / "broken"
+    for number, status, is_time in [
+        (signal.SIGTERM, 75, lambda: lines_in(run) >= 7),
+        (signal.SIGKILL, -9, lambda: any(run.glob("checkpoints/*tmp*"))),  # During a save.
+        (signal.SIGINT, 130, lambda: lines_in(run) >= 100),
+    ]:
+        process = start(*command, run)
+        wait_for(is_time, process)
+        process.send_signal(number)
+        errors = process.communicate()[1]
+        assert process.returncode == status and "Traceback" not in errors, errors
+        if number != signal.SIGKILL:
+            assert f"saved at step {lines_in(run)}." in errors
+            assert kept_steps(run)[-1] == lines_in(run) < 300
+
+    # A limit on the size of files fails a save as a full disk does.
+    kept = kept_steps(run)
+    process = start(*command, run)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (90_000, 90_000))
+    errors = process.communicate()[1]
+    assert process.returncode == 1 and "could not be saved" in errors, errors
+    assert "Traceback" not in errors and kept_steps(run) == kept
+
+    assert finish(*command, run)[0] == 0
+    assert_same_run(run, tmp_path / "unbroken")
