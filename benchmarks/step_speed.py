@@ -4,6 +4,7 @@ python benchmarks/step_speed.py gpt2-124m --vocab-size 50257 --config.batch.toke
 """
 
 import argparse
+import itertools
 import json
 import resource
 import statistics
@@ -43,7 +44,7 @@ def measure(config: Config, vocab_size: int, seconds: float) -> dict[str, float 
             marks.append(time.perf_counter())
             if step >= 4 and marks[-1] - marks[1] > seconds:
                 break
-    times = [after - before for before, after in zip(marks[1:], marks[2:], strict=False)]
+    times = [after - before for before, after in itertools.pairwise(marks[1:])]
     rate = config.batch.tokens / statistics.median(times)
     result: dict[str, float | str] = {
         "device": f"{mesh.size} x {device.device_kind}",

@@ -84,6 +84,11 @@ def train(
     validate_data(settings.data, chosen.keys(), has_valid=bool(valid))
     if init is None:  # Otherwise the architecture is not known yet.
         validate(settings)
+        if settings.train.needs_init or settings.model.lora_rank:
+            raise UserError(
+                "this config adapts a trained model. Give --init: a run, an export or a hub id "
+                "such as distilbert/distilgpt2."
+            )
     if not data and not settings.data.builtin:
         raise UserError(
             "there is nothing to train on. Give --data: raw files, or a prepared folder."
@@ -105,7 +110,7 @@ def train(
 
 
 def load(model: PathLike, *, overrides: Mapping[str, Any] | None = None) -> Model:
-    """Opens a run folder: its best checkpoint, or else its latest.
+    """Opens a run (its best checkpoint, or its latest), an export, or a Hugging Face model.
 
     `overrides` sets how it runs here: `mesh.*`, `precision.*`, `performance.*`, `batch.tokens`.
     """

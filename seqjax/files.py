@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import filelock
 from etils import epath
@@ -39,21 +40,46 @@ def require_existing(paths: Sequence[str]) -> None:
             raise UserError(f'"{path}" does not exist. Check the path.')
 
 
-def write_whole(path: Path, *parts: bytes | bytearray) -> None:
-    """Writes a file that, after any crash, is either complete or as it was."""
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that, after any crash, is either complete or as it was."""
     if is_remote(path):  # An object appears only once its upload is complete.
-        path.write_bytes(b"".join(parts))
+        buffer = io.BytesIO()
+        yield buffer
+        path.write_bytes(buffer.getvalue())
+        return
+    if os.path.islink(path) or (path.exists() and not os.path.isfile(path)):
+        with open(path, "wb") as device:  # Such as /dev/stdout, which must not be replaced.
+            yield device
         return
     draft = path.parent / f".{path.name}{_UNFINISHED}"
     try:
         with open(draft, "wb") as file:
-            file.writelines(parts)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def write_whole(path: Path, *parts: bytes | bytearray) -> None:
+    with writing_whole(path) as file:
+        file.writelines(parts)
+
+
+def move_contents(source: Path, target: Path, last: str) -> None:
+    """Moves what a local folder holds into `target`. The file named `last` vouches for the rest."""
+    for path in sorted(source.iterdir(), key=lambda path: path.name == last):
+        if not is_remote(target):
+            path.replace(target / path.name)
+        elif path.is_dir():
+            move_contents(path, target / path.name, last)
+        else:
+            path.copy(target / path.name, overwrite=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -99,28 +125,29 @@ def visible_names(folder: Path) -> list[str]:
     return sorted(p.name for p in folder.iterdir() if p.name[0] != "." and p.name not in litter)
 
 
-def require_empty(folder: Path, expected: str) -> None:
+def require_empty(folder: Path, expected: str = "") -> None:
     if names := visible_names(folder):
+        problem = f"holds something other than {expected}" if expected else "is not empty"
         raise UserError(
-            f"{folder} holds something other than {expected}: {', '.join(names[:3])}"
+            f"{folder} {problem}: {', '.join(names[:3])}"
             f"{', ...' if len(names) > 3 else ''}.\nChoose a new or empty folder for --out."
         )
 
 
 @contextlib.contextmanager
-def locked(folder: Path, holder: str) -> Iterator[None]:
+def locked(folder: Path, holder: str, subject: str = "") -> Iterator[None]:
     """Keeps a second writer out of a local folder. The lock ends with the process that holds it."""
     folder.mkdir(parents=True, exist_ok=True)
     if is_remote(folder):
         yield
         return
-    lock = filelock.FileLock(os.fspath(folder / f".{holder}.lock"), blocking=False)
+    lock = filelock.FileLock(os.fspath(folder / f".{holder}{subject}.lock"), blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise UserError(
             f"another `seqjax {holder}` is writing to {folder}.\n"
-            "Wait for it to end, or choose another --out."
+            f"Wait for it to end{'' if subject else ', or choose another --out'}."
         ) from None
     try:
         yield

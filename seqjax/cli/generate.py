@@ -1,30 +1,32 @@
-"""Continue a prompt."""
+"""Continue a prompt or, without one, converse."""
 
 import argparse
 
 from seqjax import api
-from seqjax.cli.options import add_model, overrides_of
+from seqjax.cli.decoding import add_decoding, decoding_of
+from seqjax.cli.options import add_model, open_runtime, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--prompt", metavar="TEXT", required=True)
-    parser.add_argument("--max-new-tokens", type=int, default=200, metavar="N")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P")
-    parser.add_argument("--seed", type=int, default=0, metavar="S")
+    parser.add_argument("--prompt", metavar="TEXT", help="default: read prompts as they are typed")
+    add_decoding(parser, temperature="0.8")
 
 
 def run(options: argparse.Namespace) -> None:
+    from seqjax.evaluation.conversation import converse
+    from seqjax.tasks.lm_generation import GENERATE
+
+    decoding = decoding_of(options)
+    settings = GENERATE.with_options(decoding)  # A wrong flag is refused before the model loads.
+    if options.prompt is None:
+        converse(open_runtime(options), settings, options.chat)
+        return
     model = api.load(options.model, overrides=overrides_of(options))
-    print(
-        model.generate(
-            options.prompt,
-            max_new_tokens=options.max_new_tokens,
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            seed=options.seed,
-        )
+    model.generate(
+        options.prompt,
+        chat=options.chat,
+        on_text=lambda text: print(text, end="", flush=True),
+        **decoding,
     )
+    print()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from seqjax.cli import evaluate, generate, plot, prepare, train
+from seqjax.cli import evaluate, export, generate, plot, predict, prepare, train
 from seqjax.cli.options import Parser, split_overrides
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
 from seqjax.version import VERSION
@@ -16,6 +16,8 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "generate": generate,
+    "predict": predict,
+    "export": export,
     "plot": plot,
 }
 

@@ -2,9 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from seqjax.errors import UserError
+
+if TYPE_CHECKING:
+    from seqjax.evaluation.runtime import Runtime
 
 _PREFIX = "--config."
 
@@ -49,13 +52,22 @@ def add_paths(parser: argparse.ArgumentParser, flag: str, doc: str, required: bo
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, an export, a Hugging Face folder or a hub id"
+    )
     add_overrides(parser, "precision.compute=bfloat16")
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of raw text files (default: utf-8)")
     parser.add_argument("--columns", help="the fields to read from JSON Lines and Parquet")
+
+
+def open_runtime(options: argparse.Namespace) -> "Runtime":
+    from seqjax.evaluation.runtime import Runtime
+    from seqjax.storage.models import open_model
+
+    return Runtime(open_model(options.model), overrides_of(options))
 
 
 def overrides_of(options: argparse.Namespace) -> dict[str, str]:

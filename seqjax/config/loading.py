@@ -7,7 +7,7 @@ import pkgutil
 import runpy
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -15,7 +15,7 @@ from seqjax.config import values
 from seqjax.config.schema import Config
 from seqjax.errors import UserError, suggest
 
-ConfigSource = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 
 
 def default_config() -> ConfigDict:
@@ -40,6 +40,9 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     """Sets the user's own keys. Where one contradicts an inherited key, the inherited one yields."""
     overrides = values.flatten(overrides)
     config = values.update(config, overrides)
+    for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+        if given in overrides and other not in overrides:
+            config = values.update(config, {other: 0})
     axes = {f"mesh.{axis}": size for axis, size in dataclasses.asdict(config.mesh).items()}
     open_axes = {key for key, size in axes.items() if size == -1}
     if open_axes & overrides.keys():

@@ -30,6 +30,9 @@ class DataConfig:
     encoding: str = setting("utf-8", "encoding of raw text files")
     columns: str = setting("", "fields to read from JSON Lines and Parquet, comma-separated")
     line_documents: bool = setting(False, "each line of a .txt file is a document")
+    separator: str = setting(
+        "", "in a text file that has it, each line is a prompt, this, and a completion"
+    )
     shard_characters: int = setting(2**25, "characters of text per shard", at_least=1)
     builtin: str = setting(
         "", "text to train on when --data is not given", choices=("", "pydoc"), free=True
@@ -68,6 +71,12 @@ class ModelConfig:
     attention_dropout: float = setting(
         0.0, "on attention weights; rules out the fused kernels", at_least=0, below=1
     )
+    lora_rank: int = setting(0, "above 0, only LoRA adapters of this rank train", at_least=0)
+    lora_alpha: float = setting(32.0, "adapters are scaled by this over the rank", above=0)
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank
 
     @property
     def key_heads(self) -> int:
@@ -88,6 +97,18 @@ class ModelConfig:
 class BatchConfig:
     tokens: int = setting(16384, "token slots per update, over all hosts", at_least=2)
     length: int = setting(0, "longest training row; 0 is model.context", at_least=0)
+    layout: str = setting(
+        "auto",
+        "packed joins documents into full rows; bucketed gives each example a row, and auto "
+        "chooses it for prompts and chats",
+        choices=("auto", "packed", "bucketed"),
+    )
+    buckets: int = setting(6, "most row lengths when bucketed; each is compiled once", at_least=1)
+    too_long: str = setting(
+        "truncate",
+        "what becomes of a bucketed example longer than a row",
+        choices=("truncate", "drop"),
+    )
     accumulate: int = setting(
         0, "micro-batches per update; 0 is as few as device_tokens allows", at_least=0, free=True
     )
@@ -159,7 +180,10 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = setting(1000, "updates in the run", at_least=1, free=True)
+    steps: int = setting(
+        1000, "updates in the run; 0 when epochs gives the length", at_least=0, free=True
+    )
+    epochs: float = setting(0.0, "passes over the data, in place of steps", at_least=0, free=True)
     log_every: int = setting(10, "updates between lines of metrics", at_least=1, free=True)
     eval_every: int = setting(
         500, "updates between validations; 0 validates only at the end", at_least=0, free=True
@@ -172,6 +196,7 @@ class TrainConfig:
         free=True,
     )
     keep: int = setting(2, "latest checkpoints kept, beside the best", at_least=1, free=True)
+    needs_init: bool = setting(False, "refuse to start without --init", free=True)
     max_skipped: int = setting(
         10, "non-finite updates in a row that stop the run", at_least=1, free=True
     )
@@ -196,7 +221,7 @@ class Config:
 
 
 def _list_keys() -> dict[str, dataclasses.Field[Any]]:
-    keys = {}
+    keys: dict[str, dataclasses.Field[Any]] = {}
     for outer in dataclasses.fields(Config):
         if dataclasses.is_dataclass(outer.type):
             keys |= {

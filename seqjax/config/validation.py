@@ -10,6 +10,13 @@ from seqjax.errors import UserError
 def validate(config: Config) -> None:
     validate_model(config.model)
     validate_mesh(config.mesh)
+    if bool(config.train.steps) == bool(config.train.epochs):
+        raise UserError(
+            f"train.steps is {config.train.steps} and train.epochs is {config.train.epochs:g}. "
+            "Give the run's length in one of them, and set the other to 0."
+        )
+    if config.model.lora_rank and config.optimizer.name == "muon":
+        raise UserError("Muon trains the matrices that LoRA freezes. Set optimizer.name to adamw.")
     if config.row_length > config.model.context:
         raise UserError(
             f"batch.length ({config.batch.length}) exceeds model.context "

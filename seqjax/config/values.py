@@ -21,7 +21,7 @@ _BOUNDS = {
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """{"model": {"width": 8}} as {"model.width": 8}. Keys that are dotted already pass through."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}

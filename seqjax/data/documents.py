@@ -1,17 +1,16 @@
 """Reading documents for language models, from any format that holds them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seqjax.config.schema import DataConfig
 from seqjax.data import formats
-from seqjax.data.records import TEXT, Record, pieces
+from seqjax.data.records import PAIR, TEXT, Record, pieces
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.errors import UserError
 
-_JSON_LINES = (".jsonl", ".json", ".ndjson")
-_KNOWN = (".txt", ".snt", ".parquet", *_JSON_LINES)
+_KNOWN = (".txt", ".snt", ".parquet", *formats.JSON_LINES)
 _TABLES = (".csv", ".tsv", ".xlsx")
 
 
@@ -32,36 +31,84 @@ def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record
     elif source.suffix in _TABLES:
         raise UserError(
             f"{source.name} is a table, and language models read .txt, .snt, JSON Lines and "
-            'Parquet.\nSave it as JSON Lines with a "text" field.'
+            'Parquet.\nSave it as JSON Lines, with "text" or with "prompt" and "completion".'
         )
     elif source.suffix == ".parquet":
-        for where, row in formats.read_parquet(source, columns or TEXT):
+        for where, row in formats.read_parquet(source, columns or (*TEXT, *PAIR, "messages")):
             yield from _from_row(where, row, columns)
-    elif source.suffix in _JSON_LINES:
+    elif source.suffix in formats.JSON_LINES:
         for where, row in formats.read_json_lines(source, data.encoding):
             yield from _from_row(where, row, columns)
-    elif source.suffix == ".snt" or data.line_documents:
-        for where, line in formats.read_lines(source, data.encoding):
-            yield from pieces([line], where)
     else:
-        chunks = formats.read_text(source, data.encoding)
-        first = next(chunks).lstrip(formats.BYTE_ORDER_MARK)
-        yield from pieces(itertools.chain([first], chunks), source.name)
+        rest = formats.read_text(source, data.encoding)
+        first = next(rest).lstrip(formats.BYTE_ORDER_MARK)
+        chunks = itertools.chain([first], rest)
+        if data.separator and data.separator in first:
+            yield from _separated(formats.split_lines(chunks, source.name), data.separator)
+        elif source.suffix == ".snt" or data.line_documents:
+            for where, line in formats.split_lines(chunks, source.name):
+                yield from pieces([line], where)
+        else:
+            yield from pieces(chunks, source.name)
+
+
+def _separated(lines: Iterable[tuple[str, str]], separator: str) -> Iterator[Record]:
+    for where, line in lines:
+        question, found, answer = line.rpartition(separator)
+        if found:
+            yield Record(PAIR, (f"{question.strip()} {separator}", f" {answer.strip()}"), where)
+        elif line.strip():
+            raise UserError(
+                f'{where}: expected "question {separator} answer", as on other lines, but found no '
+                f"{separator}.\nMend the line or, if this is plain text, add --config.data.separator="
+            )
 
 
 def _from_row(where: str, row: dict[str, Any], columns: tuple[str, ...]) -> Iterator[Record]:
-    if len(columns) > 1:
-        raise UserError(f"--columns takes the one field that holds the text, but got {columns}.")
-    yield from pieces([_field(where, row, (columns or TEXT)[0])], where)
+    if len(columns) > 2:
+        raise UserError("--columns takes one field of text, or a prompt's and a completion's.")
+    if not columns:
+        if row.get("messages") is not None:
+            columns = ("messages",)
+        else:
+            # Beside "text", a lone "prompt" is only a note; otherwise it lacks its other half.
+            halves = sum(name in row for name in PAIR)
+            columns = PAIR if halves == 2 or (halves and "text" not in row) else TEXT
+    if len(columns) == 2:
+        yield Record(PAIR, tuple(text_field(where, row, name) for name in columns), where)
+    elif isinstance(row.get(columns[0]), list):
+        roles, texts = zip(*read_messages(where, row[columns[0]]), strict=True)
+        if "assistant" not in roles:
+            raise UserError(
+                f'{where}: no message has the role "assistant", so nothing can be learned.'
+            )
+        yield Record(roles, texts, where)
+    else:
+        yield from pieces([text_field(where, row, columns[0])], where)
 
 
-def _field(where: str, row: dict[str, Any], name: str) -> str:
+def read_messages(where: str, messages: Any) -> list[tuple[str, str]]:
+    if not (messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+        raise UserError(f'{where}: "messages" must be a list of {{"role": ..., "content": ...}}.')
+    return [
+        (
+            text_field(f"{where}, message {n}", m, "role", ""),
+            text_field(f"{where}, message {n}", m, "content", ""),
+        )
+        for n, m in enumerate(messages, 1)
+    ]
+
+
+def text_field(
+    where: str,
+    row: dict[str, Any],
+    name: str,
+    remedy: str = ", or name other fields with --columns",
+) -> str:
     """A field's text, as it would be read from a file of its own."""
     if name not in row:
-        raise UserError(
-            f'{where}: there is no "{name}" field; found {", ".join(row) or "none"}.\n'
-            "Name the field to read with --columns."
-        )
+        found = ", ".join(row) or "none"
+        raise UserError(f'{where}: there is no "{name}" field; found {found}.\nAdd it{remedy}.')
     text = row[name]
     if not isinstance(text, str):
         found = "null" if text is None else f"of type {type(text).__name__}"

@@ -2,13 +2,14 @@
 
 import codecs
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from seqjax.data.sources import Source, seekable
 from seqjax.errors import UserError, import_extra
 
 BYTE_ORDER_MARK = "\ufeff"
+JSON_LINES = (".jsonl", ".json", ".ndjson")
 
 Row = tuple[str, dict[str, Any]]
 """Where a row stands, for messages, and its fields."""
@@ -42,10 +43,14 @@ def _not_text(source: Source, line: int, encoding: str, cause: str) -> UserError
 
 
 def read_lines(source: Source, encoding: str) -> Iterator[tuple[str, str]]:
+    return split_lines(read_text(source, encoding), source.name)
+
+
+def split_lines(chunks: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
     """Each line with where it stands. Only a newline ends a line."""
     number = 0
     unfinished: list[str] = []
-    for chunk in read_text(source, encoding):
+    for chunk in chunks:
         *whole, rest = chunk.split("\n")
         if whole:
             whole[0] = "".join([*unfinished, whole[0]])
@@ -54,24 +59,27 @@ def read_lines(source: Source, encoding: str) -> Iterator[tuple[str, str]]:
         for line in whole:
             number += 1
             # Files joined with cat carry a byte-order mark in the middle.
-            yield f"{source.name}, line {number}", line.lstrip(BYTE_ORDER_MARK)
+            yield f"{name}, line {number}", line.lstrip(BYTE_ORDER_MARK)
     if last := "".join(unfinished).lstrip(BYTE_ORDER_MARK):
-        yield f"{source.name}, line {number + 1}", last
+        yield f"{name}, line {number + 1}", last
 
 
 def read_json_lines(source: Source, encoding: str) -> Iterator[Row]:
-    form = 'JSON Lines has one whole object on each line, such as {"text": "..."}.'
     for where, line in read_lines(source, encoding):
-        if not line or line.isspace():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = str(error).replace("line 1 column", "column")
-            raise UserError(f"{where}: not valid JSON ({cause}).\n{form}") from None
-        if not isinstance(row, dict):
-            raise UserError(f"{where}: found a JSON {type(row).__name__}.\n{form}")
-        yield where, row
+        if line and not line.isspace():
+            yield where, parse_row(where, line)
+
+
+def parse_row(where: str, line: str) -> dict[str, Any]:
+    form = 'JSON Lines has one whole object on each line, such as {"text": "..."}.'
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("line 1 column", "column")
+        raise UserError(f"{where}: not valid JSON ({cause}).\n{form}") from None
+    if not isinstance(row, dict):
+        raise UserError(f"{where}: found a JSON {type(row).__name__}.\n{form}")
+    return row
 
 
 def read_parquet(source: Source, wanted: Collection[str]) -> Iterator[Row]:

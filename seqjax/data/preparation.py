@@ -150,7 +150,7 @@ def _write(
 
 def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokenizer) -> Manifest:
     names = set().union(*(survey.names for survey in surveys.values()))
-    facts = request.codec.facts(surveys["train"].sample, names, request.data)
+    facts = request.codec.facts(surveys["train"].sample, names, request.data, tokenizer)
     return {
         "format_version": FORMAT_VERSION,
         "settings": request.settings(),

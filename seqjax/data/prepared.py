@@ -1,6 +1,7 @@
 """Opening a prepared folder."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +100,14 @@ class Prepared:
     def held_out(self) -> Split:
         """What to evaluate on: the validation split if there is one, else everything."""
         return self.split("valid" if self.has("valid") else "train")
+
+
+def open_if_prepared(paths: Sequence[str]) -> Prepared | None:
+    if not any(map(is_prepared, paths)):
+        return None
+    if len(paths) > 1:
+        raise UserError(f"give one prepared folder, or only raw files: {', '.join(paths)}.")
+    return Prepared(paths[0])
 
 
 def shard_fault(folder: files.Path, shard: Shard) -> str | None:

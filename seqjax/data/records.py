@@ -14,13 +14,14 @@ PIECE = 1 << 16
 """A longer document travels in pieces of at most this many characters, to keep memory flat."""
 
 TEXT = ("text",)
+PAIR = ("prompt", "completion")
 
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 class Record(NamedTuple):
-    """Named texts, such as ("text",) or ("prompt", "completion"), or a piece of one long text."""
+    """Named texts, such as TEXT, PAIR or a chat's roles; or a piece of one long text."""
 
     names: tuple[str, ...]
     texts: tuple[str, ...]
@@ -43,7 +44,9 @@ class Codec(Protocol):
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         """The records of raw files, in an order that depends on nothing else."""
 
-    def facts(self, sample: Sequence[Record], names: set[str], data: DataConfig) -> Facts:
+    def facts(
+        self, sample: Sequence[Record], names: set[str], data: DataConfig, tokenizer: Tokenizer
+    ) -> Facts:
         """Given a sample of the records, and every text name that occurs in any of them."""
 
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:

@@ -23,6 +23,9 @@ class Stepper(Protocol):
     ) -> tuple[jax.Array, Any]:
         """Adds one token per row. The old cache is used up."""
 
+    def keep(self, cache: Any, rows: np.ndarray) -> Any:
+        """The cache of only these rows."""
+
 
 def round_up(size: int, least: int, most: int) -> int:
     """The next power of two within the bounds, so that few shapes are compiled."""
@@ -48,6 +51,7 @@ class Generation:
         self._draws = np.array([(seed, number, 0) for number in row_numbers], np.uint32)
         self._capacity = round_up(max(map(len, prompts)) + max_new_tokens, 64, stepper.context)
         self._cache: Any = None
+        self._slots: list[int] = []  # The row that each row of the cache belongs to.
 
     def finish(self, row: int) -> None:
         if row in self.active:
@@ -55,37 +59,48 @@ class Generation:
 
     def step(self) -> list[int]:
         """Adds a token to each active row, and returns those rows."""
-        logits = self._next_logits()
-        draws = self._draws + np.array([0, 0, self._steps], np.uint32)
-        tokens = np.asarray(choose(self._sampling, logits, self._seen(logits.shape), draws))
+        self._fit_slots()
+        texts = [self.rows[row] for row in self._slots]
+        logits = self._next_logits(texts)
+        draws = self._draws[self._slots] + np.array([0, 0, self._steps], np.uint32)
+        tokens = np.asarray(choose(self._sampling, logits, self._seen(texts, logits.shape), draws))
         extended = list(self.active)
         for row in extended:
-            self.rows[row].append(int(tokens[row]))
+            self.rows[row].append(int(tokens[self._slots.index(row)]))
         self._steps += 1
         if self._steps == self._max_steps:
             self.active = []
         return extended
 
-    def _next_logits(self) -> jax.Array:
+    def _fit_slots(self) -> None:
+        """Batches have 1, 4, 16... rows: finished rows soon cost nothing, yet shapes stay few."""
+        size = 4 ** (((len(self.active) - 1).bit_length() + 1) // 2)
+        if size != len(self._slots):
+            slots = self.active + self.active[-1:] * (size - len(self.active))
+            if self._cache is not None:
+                kept = np.array([self._slots.index(row) for row in slots], np.int32)
+                self._cache = self._stepper.keep(self._cache, kept)
+            self._slots = slots
+
+    def _next_logits(self, texts: list[list[int]]) -> jax.Array:
         context = self._stepper.context
-        lengths = np.array([min(len(row), context) for row in self.rows], np.int32)
+        lengths = np.array([min(len(text), context) for text in texts], np.int32)
         # Past the context the window slides. Every position then changes, so the cache is rebuilt.
         if self._cache is None or any(len(self.rows[row]) > context for row in self.active):
-            tokens = np.zeros(
-                (len(lengths), round_up(int(lengths.max()), 32, self._capacity)), np.int32
-            )
-            for padded, row in zip(tokens, self.rows, strict=True):
-                padded[: len(row[-context:])] = row[-context:]
+            width = round_up(int(lengths.max()), 16, self._capacity)
+            tokens = np.zeros((len(texts), width), np.int32)
+            for padded, text, length in zip(tokens, texts, lengths, strict=True):
+                padded[:length] = text[-length:]
             logits, self._cache = self._stepper.read(tokens, lengths, self._capacity)
         else:
-            last = np.array([row[-1] for row in self.rows], np.int32)
+            last = np.array([text[-1] for text in texts], np.int32)
             logits, self._cache = self._stepper.advance(self._cache, last, lengths - 1)
         return logits
 
-    def _seen(self, shape: tuple[int, ...]) -> np.ndarray | None:
+    def _seen(self, texts: list[list[int]], shape: tuple[int, ...]) -> np.ndarray | None:
         if self._sampling.repetition_penalty == 1:
             return None
         seen = np.zeros(shape, bool)
-        for marks, row in zip(seen, self.rows, strict=True):
-            marks[row] = True
+        for marks, text in zip(seen, texts, strict=True):
+            marks[text] = True
         return seen

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from seqjax.config.schema import ModelConfig
+from seqjax.layers import lora
 from seqjax.ops.kernels import Kernels
 from seqjax.ops.products import product
 
@@ -62,10 +63,18 @@ class Dense(Layer):
         inputs = x.shape[-1]
         shape = dict(zip(self.axes, (inputs, self.outputs), strict=True))
         kernel = self.normal("kernel", self._deviation(inputs), **shape)
-        y = product("ti,io->to", x.reshape(-1, inputs), kernel, self.kernels)
+        rows = x.reshape(-1, inputs)
+        y = self._times(rows, kernel)
+        if rank := self.model.lora_rank:
+            down = self.normal(lora.DOWN, (3 * inputs) ** -0.5, **{self.axes[0]: inputs}, rank=rank)
+            up = self.constant(lora.UP, 0, rank=rank, **{self.axes[1]: self.outputs})
+            y += self._times(self._times(rows, down) * self.model.lora_scale, up)
         if self.model.bias:
             y += self.constant("bias", 0, **{self.axes[1]: self.outputs}).astype(y.dtype)
         return checkpoint_name(y.reshape(*x.shape[:-1], self.outputs), PROJECTION)
+
+    def _times(self, rows: jax.Array, matrix: jax.Array) -> jax.Array:
+        return product("ti,io->to", rows, matrix, self.kernels)
 
     def _deviation(self, inputs: int) -> float:
         writes_to_stream = self.axes[1] == "width"

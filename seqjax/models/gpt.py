@@ -49,6 +49,10 @@ class GPT(Layer):
         return self.child(Norm, "final_norm")(x), updated
 
     @nn.nowrap
+    def forward(self, params: dict[str, Any], *inputs: Any, **options: Any) -> Any:
+        return self.apply({"params": params}, *inputs, **options)
+
+    @nn.nowrap
     def output_table(self, params: dict[str, Any]) -> jax.Array:
         """[padded vocabulary, width]: multiplied with hidden states, it gives the logits."""
         return params["token_table" if self.model.tie_embeddings else "output_table"]

@@ -25,6 +25,7 @@ RULES: dict[str | None, str | tuple[str, ...] | None] = {
     "layers": None,
     "head_width": None,
     "positions": None,
+    "rank": None,
     None: None,
 }
 """Logical axis name -> mesh axes. Layers name their axes, and only this table places them."""

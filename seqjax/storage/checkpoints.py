@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Checkpoint(NamedTuple):
     tokens: int
     rank: float | None
     """From the validation at this step, if there was one. Lower is better."""
+    run_length: int
+    """The step at which the run was to end, when this was saved."""
 
     def restore(self, part: str, placed: Any) -> Any:
         """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
@@ -31,6 +34,7 @@ class Checkpoint(NamedTuple):
         except Exception as error:  # Orbax passes on whatever its storage layer raises.
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
+            _ignore_late_callbacks()
             raise UserError(
                 f"the checkpoint {self.folder} cannot be read: {_first_line(error)}\n"
                 "If it is damaged, move that folder away to fall back on an earlier one."
@@ -53,7 +57,9 @@ def list_checkpoints(run: files.Path) -> list[Checkpoint]:
         except ValueError:
             raise UserError(f"the checkpoint {folder} is damaged. Move it away.") from None
         files.check_format(meta, FORMAT_VERSION, folder)
-        found.append(Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"]))
+        found.append(
+            Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"], meta["run_length"])
+        )
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -65,9 +71,14 @@ def best_or_latest(checkpoints: list[Checkpoint]) -> Checkpoint:
 class CheckpointWriter:
     """Saves in the background, keeping the latest few and the best. Closing waits for the save."""
 
-    def __init__(self, run: files.Path, keep: int, tokenizer_fingerprint: str):
+    def __init__(self, run: files.Path, keep: int, run_length: int, tokenizer_fingerprint: str):
         _quiet_orbax()
-        self._root, self._fingerprint = run / "checkpoints", tokenizer_fingerprint
+        self._root = run / "checkpoints"
+        self._meta = {
+            "format_version": FORMAT_VERSION,
+            "tokenizer": tokenizer_fingerprint,
+            "run_length": run_length,
+        }
         earlier = list_checkpoints(run)
         self.latest_step = earlier[-1].step if earlier else 0
         self._best = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
@@ -94,11 +105,10 @@ class CheckpointWriter:
     def save(self, step: int, tokens: int, rank: float | None, params: Any, optimizer: Any) -> None:
         # Only a new best carries its rank: a NaN, or a tie, could get the true best deleted.
         rank = rank if self.is_best(rank) else None
-        meta = {"step": step, "tokens": tokens, "rank": rank, "tokenizer": self._fingerprint}
         parts = ocp.args.Composite(
             params=ocp.args.StandardSave(params),
             optimizer=ocp.args.StandardSave(optimizer),
-            meta=ocp.args.JsonSave({"format_version": FORMAT_VERSION} | meta),
+            meta=ocp.args.JsonSave(self._meta | {"step": step, "tokens": tokens, "rank": rank}),
         )
         with self._reporting_failure():
             metrics = None if rank is None else {"rank": rank}
@@ -115,6 +125,7 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
+            _ignore_late_callbacks()
             raise SeqjaxError(
                 f"a checkpoint could not be saved in {self._root}: {_first_line(error)}\n"
                 "Earlier checkpoints are whole. Check the space and permissions there, then run "
@@ -125,6 +136,14 @@ class CheckpointWriter:
 def _quiet_orbax() -> None:
     """Orbax logs 50 lines per save, and a traceback for each failure that it also raises."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def _ignore_late_callbacks() -> None:
+    """After a failure, reads and writes still under way complain that nobody awaits them."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda late: (
+        None if str(late.exc_value) == "Event loop is closed" else report(late)
+    )
 
 
 def _first_line(error: Exception) -> str:

@@ -7,18 +7,15 @@ from typing import Any
 from seqjax import files
 
 METRICS_FILE = "metrics.jsonl"
+EVALUATIONS = "evaluations"
+"""The folder where each evaluation job keeps a file of the same form."""
 
 Metrics = dict[str, Any]
 
 
 def to_json(metrics: Metrics) -> str:
     """JSON has no NaN or infinity, so they are written as null."""
-    return json.dumps(
-        {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v
-            for k, v in metrics.items()
-        }
-    )
+    return json.dumps(json.loads(json.dumps(metrics), parse_constant=lambda _: None))
 
 
 def read_metrics(path: files.Path) -> list[Metrics]:

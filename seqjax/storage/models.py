@@ -1,43 +1,68 @@
-"""Opening a MODEL argument."""
+"""Opening a MODEL argument: a run, one of its checkpoints, an export, or a Hugging Face model."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seqjax import files
+from seqjax.config import values
 from seqjax.errors import UserError
+from seqjax.layers import lora
+from seqjax.storage import hf_import
 from seqjax.storage.checkpoints import Checkpoint, best_or_latest, list_checkpoints
+from seqjax.storage.exports import EXPORT_FILE, open_export
 from seqjax.storage.run_folder import RUN_FILE, Description
+from seqjax.storage.tensors import INDEX_FILE
+from seqjax.text import hub
+from seqjax.text.loading import HUB_FILES
 
 
 class StoredModel(NamedTuple):
     description: Description
-    origin: str
-    """Where the weights are, for the user."""
     read_params: Callable[[Any], Any]
     """From ShapeDtypeStructs with shardings to the arrays."""
+    origin: str
+    """Where the weights are, for the user."""
 
 
 def open_model(spec: files.PathLike) -> StoredModel:
-    folder = files.resolve(spec)
-    if folder.is_dir() and (folder / RUN_FILE).exists():
-        if not (checkpoints := list_checkpoints(folder)):
-            raise UserError(f"{folder} has no checkpoint yet. Let its training reach one.")
-        return open_checkpoint(best_or_latest(checkpoints))
+    name, folder = os.fspath(spec), files.resolve(spec)
     if folder.parent.name == "checkpoints" and (folder.parent.parent / RUN_FILE).exists():
-        kept = {
-            checkpoint.folder.name: checkpoint
-            for checkpoint in list_checkpoints(folder.parent.parent)
-        }
+        kept = {str(c.step): c for c in list_checkpoints(folder.parent.parent)}
         if folder.name not in kept:
             raise UserError(f"there is no checkpoint {folder}. The run keeps: {', '.join(kept)}.")
         return open_checkpoint(kept[folder.name])
-    problem = "is not a run folder" if folder.exists() else "does not exist"
-    raise UserError(f"{os.fspath(spec)} {problem}. Give the --out of a `seqjax train`.")
+    if not folder.exists():
+        if not hub.is_hub_id(name):
+            raise UserError(
+                f"{name} does not exist, and is no hub id (owner/name). Check the path."
+            )
+        # The config comes first, so that no weights are fetched for a model that would be refused.
+        hf_import.read_config(hub.download(name, ["config.json"]) / "config.json")
+        folder = hub.download(name, ["config.json", "model*.safetensors", INDEX_FILE, *HUB_FILES])
+    if folder.is_dir():
+        if (folder / RUN_FILE).exists():
+            if not (checkpoints := list_checkpoints(folder)):
+                raise UserError(f"{folder} has no checkpoint yet. Let its training reach one.")
+            return open_checkpoint(best_or_latest(checkpoints))
+        if (folder / EXPORT_FILE).exists():
+            return StoredModel(*open_export(folder), name)
+        if (folder / "config.json").exists():
+            return StoredModel(*hf_import.open_folder(folder), name)
+    raise UserError(f"{name} is not a run folder, an export or a Hugging Face folder.")
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
-    description = Description.read(checkpoint.folder.parent.parent, RUN_FILE)
-    return StoredModel(
-        description, str(checkpoint.folder), lambda placed: checkpoint.restore("params", placed)
-    )
+    """LoRA adapters are merged on the way, so what comes back is always a plain model."""
+    run = Description.read(checkpoint.folder.parent.parent, RUN_FILE)
+    model = run.config.model
+
+    def read_params(placed: Any) -> Any:
+        if not model.lora_rank:
+            return checkpoint.restore("params", placed)
+        adapted = checkpoint.restore("params", lora.with_adapters(placed, model.lora_rank))
+        return lora.merge(adapted, model.lora_scale, placed)
+
+    plain = dataclasses.replace(run, config=values.update(run.config, {"model.lora_rank": 0}))
+    return StoredModel(plain, read_params, str(checkpoint.folder))

@@ -1,8 +1,8 @@
 """Generating text with a language model."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,49 @@ from jax.sharding import Mesh
 
 from seqjax.decoding.generation import Generation
 from seqjax.decoding.sampling import Sampling
-from seqjax.errors import UserError
+from seqjax.errors import UserError, suggest
 from seqjax.layers.stack import unstack_blocks
 from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
 from seqjax.parallel.mesh import replicated
 from seqjax.tasks.task import Params
-from seqjax.text.tokenizer import Tokenizer, UnencodableText
+from seqjax.text.tokenizer import Tokenizer
+
+_ROWS_PER_BATCH = 16
+
+
+class DecodingOptions(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    stop: str | Sequence[str]
+    seed: int
 
 
 @dataclass(frozen=True)
 class Decoding:
-    max_new_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling
+    max_new_tokens: int = 200
     seed: int = 0
     stop: tuple[str, ...] = ()
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        known = DecodingOptions.__annotations__
+        for name in options.keys() - known:
+            raise UserError(f'there is no decoding option "{name}". {suggest(name, known)}')
+        own = {name: options[name] for name in ("max_new_tokens", "seed") if name in options}
+        stop = options.get("stop", self.stop)
+        sampling = {name: options[name] for name in options.keys() - {"stop", *own}}
+        if not self.sampling.temperature and sampling.keys() & {"top_k", "top_p"}:
+            sampling.setdefault("temperature", 1.0)  # They would do nothing to greedy decoding.
+        return replace(
+            self,
+            sampling=replace(self.sampling, **sampling),
+            stop=(stop,) if isinstance(stop, str) else tuple(stop),
+            **own,
+        )
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 0:
@@ -34,6 +62,10 @@ class Decoding:
             raise UserError(f"--seed must be from 0 to {2**32 - 1}, but is {self.seed}.")
         if "" in self.stop:
             raise UserError("--stop cannot be empty.")
+
+
+GENERATE = Decoding(Sampling(temperature=0.8))
+PREDICT = Decoding(Sampling(temperature=0))
 
 
 class GPTStepper:
@@ -57,19 +89,22 @@ class GPTStepper:
         with jax.set_mesh(self._mesh):
             return self._advance(self._params, cache, tokens, positions)
 
+    def keep(self, cache: Any, rows: np.ndarray) -> Any:
+        return _take_rows(cache, rows)
+
     def _read_all(
         self, params: Params, tokens: jax.Array, lengths: jax.Array, capacity: int
     ) -> tuple[jax.Array, Any]:
         cache = self._model.empty_cache(len(tokens), capacity)
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        hidden, cache = self._model.apply({"params": params}, tokens, positions, cache)
+        hidden, cache = self._model.forward(params, tokens, positions, cache)
         return self._logits(params, hidden[jnp.arange(len(tokens)), lengths - 1, None]), cache
 
     def _read_one(
         self, params: Params, cache: Any, tokens: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, Any]:
         inputs = (tokens[:, None], positions[:, None], cache)
-        hidden, cache = self._model.apply({"params": params}, *inputs)
+        hidden, cache = self._model.forward(params, *inputs)
         return self._logits(params, hidden), cache
 
     def _logits(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -78,23 +113,26 @@ class GPTStepper:
         return cross_entropy.logits(hidden, table, model.vocab_size, model.kernels)[:, 0]
 
 
+@jax.jit
+def _take_rows(cache: Any, rows: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x[rows], cache)
+
+
 class TextGenerator:
     def __init__(self, stepper: GPTStepper, tokenizer: Tokenizer):
         self._stepper, self._tokenizer = stepper, tokenizer
 
-    def encode_prompt(self, prompt: str, where: str = "the prompt") -> list[int]:
-        tokenizer = self._tokenizer
-        try:
-            prompt.encode()
-            ids = [*tokenizer.prefix, *tokenizer.encode([prompt])[0].tolist()]
-        except (UnencodableText, UnicodeError) as error:
-            raise UserError(f"{where}: {error}") from None
-        if len(ids) > self._stepper.context:
-            raise UserError(
-                f"{where} has {len(ids):,} tokens, but the model reads at most "
-                f"{self._stepper.context:,}. Shorten it."
-            )
-        return ids or [tokenizer.end_id]  # What stands before every document.
+    def complete(
+        self, prompts: Mapping[int, list[int]], decoding: Decoding
+    ) -> Iterator[tuple[int, str]]:
+        """Each numbered prompt's whole continuation, in batches of similar length."""
+        order = sorted(prompts, key=lambda number: len(prompts[number]))
+        for first in range(0, len(order), _ROWS_PER_BATCH):
+            numbers = order[first : first + _ROWS_PER_BATCH]
+            texts = [""] * len(numbers)
+            for row, piece in self.continuations([prompts[n] for n in numbers], decoding, numbers):
+                texts[row] += piece
+            yield from zip(numbers, texts, strict=True)
 
     def continuations(
         self, prompts: Sequence[list[int]], decoding: Decoding, row_numbers: Sequence[int]

@@ -1,42 +1,98 @@
 """How language modelling stores its records.
 
-"tokens" holds each document followed by the end token. "bytes" holds its size in UTF-8.
+"tokens" holds each record, ending in the end token, and "bytes" the UTF-8 size of its scored text.
+Data with prompts or chats also has "scored", a 0 or 1 for each token.
+
+Its facts:
+  prompted       there is a "scored" column
+  lead           1 if each record's first token is only read, never predicted
+  prompt_ending  what every prompt ends in, such as a newline; new prompts are given it too
+  chat_template  the template that chats went through, if there were any
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from seqjax import console
 from seqjax.config.schema import DataConfig
 from seqjax.data.documents import read_documents
-from seqjax.data.records import Facts, Record
+from seqjax.data.records import PAIR, TEXT, Facts, Record
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
+from seqjax.text.chat import PLAIN_TEMPLATE, ChatFormat
 from seqjax.text.tokenizer import Tokenizer, UnencodableText
+
+Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
+"""Runs of ids, each with whether it is scored."""
 
 
 class DocumentCodec:
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         return read_documents(paths, data, skipped)
 
-    def facts(self, sample: Sequence[Record], names: set[str], data: DataConfig) -> Facts:
-        return {}
+    def facts(
+        self, sample: Sequence[Record], names: set[str], data: DataConfig, tokenizer: Tokenizer
+    ) -> Facts:
+        prompted = names != set(TEXT)
+        facts: Facts = {"prompted": prompted, "lead": int(prompted or bool(tokenizer.prefix))}
+        prompts = [record.texts[0] for record in sample if record.names == PAIR]
+        marker = f" {data.separator}" if data.separator else ""
+        endings = {
+            marker if marker and p.endswith(marker) else p[len(p.rstrip()) :] for p in prompts
+        }
+        if prompts:
+            facts["prompt_ending"] = endings.pop() if len(endings) == 1 else ""
+        if "assistant" in names:
+            facts["chat_template"] = tokenizer.chat_template or PLAIN_TEMPLATE
+            if not tokenizer.chat_template:
+                console.notice(
+                    'the model has no chat template, so turns are written as "user: ...".'
+                )
+        return facts
 
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
-        return {"tokens": tokenizer.size, "bytes": 2**32}
+        scored = {"scored": 2} if facts["prompted"] else {}
+        return {"tokens": tokenizer.size, "bytes": 2**32} | scored
 
     def encode(
         self, records: Sequence[Record], tokenizer: Tokenizer, facts: Facts
     ) -> dict[str, list[np.ndarray]]:
-        try:
-            encoded = tokenizer.encode([record.texts[0] for record in records])
-        except UnencodableText as error:
-            raise UserError(f"{records[error.index].where}: {error}") from None
-        prefix, end = np.array(tokenizer.prefix, np.int32), np.array([tokenizer.end_id], np.int32)
-        return {
-            "tokens": [
-                np.concatenate([prefix[: len(prefix) * record.starts], ids, end[: record.ends]])
-                for record, ids in zip(records, encoded, strict=True)
-            ],
-            "bytes": [np.array([len(record.texts[0].encode())]) for record in records],
-        }
+        columns: dict[str, list[np.ndarray]] = {"tokens": [], "bytes": [], "scored": []}
+        for record, runs in zip(records, _runs(records, tokenizer, facts), strict=True):
+            runs = [run for run in runs if len(run[0])]
+            if facts["lead"] and record.starts and runs[0][1]:
+                runs.insert(0, ([tokenizer.end_id], False))
+            columns["tokens"].append(np.concatenate([ids for ids, _ in runs] or [np.zeros(0, int)]))
+            if facts["prompted"]:
+                columns["scored"].append(
+                    np.repeat([int(s) for _, s in runs], [len(i) for i, _ in runs])
+                )
+            texts = zip(record.names, record.texts, strict=True)
+            size = sum(len(text.encode()) for name, text in texts if name in _SCORED)
+            columns["bytes"].append(np.array([size]))
+        return columns
+
+
+_SCORED = ("text", "completion", "assistant")
+
+
+def _runs(records: Sequence[Record], tokenizer: Tokenizer, facts: Facts) -> Iterator[Runs]:
+    plain = [(r, text) for r in records if r.names in (TEXT, PAIR) for text in r.texts]
+    try:
+        encoded = iter(tokenizer.encode([text for _, text in plain]))
+    except UnencodableText as error:
+        raise UserError(f"{plain[error.index][0].where}: {error}") from None
+    chat = ChatFormat(facts["chat_template"], tokenizer) if "chat_template" in facts else None
+    for record in records:
+        if chat and record.names not in (TEXT, PAIR):
+            try:
+                yield [*chat.encode(list(zip(record.names, record.texts, strict=True)), False)]
+            except (UserError, UnencodableText) as error:
+                raise UserError(f"{record.where}: {error}") from None
+        else:
+            yield [
+                (tokenizer.prefix * record.starts, False),
+                *((next(encoded), name in _SCORED) for name in record.names),
+                ([tokenizer.end_id] * record.ends, True),
+            ]

@@ -17,6 +17,19 @@ Params = dict[str, Any]
 """Plain nested dictionaries of arrays."""
 
 
+class Scope(NamedTuple):
+    """How much of a split to score, and how."""
+
+    batch_tokens: int
+    shapes: int
+    most_tokens: int = 0
+    """Above 0, an even sample of about this size stands for the whole."""
+    limit: int | None = None
+    """Only the first records."""
+    stride: int | None = None
+    """How far a window moves through a record that is longer than a row."""
+
+
 class Scoring(NamedTuple):
     """One pass over a split, and how the summed losses and weights become named metrics."""
 
@@ -44,8 +57,7 @@ class Task(abc.ABC):
         """Batches of the configured shape without any data, for planning and benchmarks."""
 
     @abc.abstractmethod
-    def scoring(self, split: Split, batch_tokens: int, most_tokens: int = 0) -> Scoring:
-        """A pass over `split`, or over an even sample of about `most_tokens` of it."""
+    def scoring(self, split: Split, scope: Scope) -> Scoring: ...
 
     @abc.abstractmethod
     def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:

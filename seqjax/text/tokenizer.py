@@ -38,9 +38,13 @@ class Tokenizer(abc.ABC):
     prefix: tuple[int, ...] = ()
     """Ids that start every text, for pretrained tokenizers that ask for some."""
     unknown_id: int | None = None
+    chat_template: str | None = None
 
     def __init__(self, payload: bytes):
         self.payload = payload
+        self.special_tokens: dict[str, str] = {}
+        """How a chat template spells "bos_token" and "eos_token"."""
+        self.special_spellings: list[str] = []
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -49,6 +53,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        """For what a chat template wrote: here a special token's spelling is that token."""
+        return self.encode([text])[0].tolist()
 
     def options(self) -> dict[str, object]:
         """The constructor's arguments beside the payload."""

@@ -72,7 +72,7 @@ class Reporter:
             scores = "".join(
                 f"  valid {name} {value:.4f}"
                 for name, value in validation.items()
-                if name != "tokens"
+                if isinstance(value, float)
             )
             console.say(self._status() + scores)
         self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()

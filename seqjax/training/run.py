@@ -18,9 +18,9 @@ from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks import TASKS
 from seqjax.training.loop import run_updates
 from seqjax.training.reporting import Reporter
-from seqjax.training.scoring import Scorer, scoring_budget
+from seqjax.training.scoring import Scorer, validation_scope
 from seqjax.training.setup import Job, establish, open_splits
-from seqjax.training.state import State, check_heads_divide, new_params, new_state
+from seqjax.training.state import State, check_heads_divide, count, new_params, new_state, trainable
 from seqjax.training.stopping import StopRequest
 from seqjax.training.trainer import Trainer
 
@@ -42,18 +42,17 @@ def _train(job: Job, run: Description, splits: dict[str, Split], mesh: Mesh) -> 
     task = TASKS[config.task](config, run.tokenizer.size, run.facts, choose_kernels(config, device))
     trainer = Trainer(task, task.training_batches(splits["train"]), mesh)
     latest = next(reversed(list_checkpoints(job.folder)), None)
-    steps = range(latest.step if latest else 0, config.train.steps)
+    steps = range(latest.step if latest else 0, trainer.steps)
     if not steps:
-        console.say(f"{job.folder} has finished {steps.start} updates. Raise train.steps to go on.")
+        console.say(
+            f"{job.folder} has finished {steps.start} updates. Raise train.steps or train.epochs to go on."
+        )
         return
     _introduce(trainer, splits, steps)
 
     validate = None
     if "valid" in splits:
-        budget = scoring_budget(config.batch, mesh)
-        validate = Scorer(
-            task, task.scoring(splits["valid"], budget, config.train.eval_tokens), mesh
-        )
+        validate = Scorer(task, task.scoring(splits["valid"], validation_scope(config, mesh)), mesh)
     peak = peak_flops(device)
     mfu_per_token = task.flops_per_token() / (peak * mesh.size) if peak else None
 
@@ -63,7 +62,9 @@ def _train(job: Job, run: Description, splits: dict[str, Split], mesh: Mesh) -> 
         trainer.compile_all()
         state = _first_state(trainer, latest, job.init)
         log = stack.enter_context(contextlib.closing(MetricsLog(job.folder, steps.start)))
-        writer = CheckpointWriter(job.folder, config.train.keep, run.tokenizer.fingerprint)
+        writer = CheckpointWriter(
+            job.folder, config.train.keep, steps.stop, run.tokenizer.fingerprint
+        )
         stack.callback(writer.close)
         show = stack.enter_context(console.progress("training", steps.stop, plain_lines=False))
         reporter = Reporter(steps, latest.tokens if latest else 0, mfu_per_token, show, log.write)
@@ -78,9 +79,7 @@ def _first_state(trainer: Trainer, latest: Checkpoint | None, init: str | None) 
     if init:
         start = open_model(init)
         console.say(f"starting from the weights of {start.origin}")
-        params = start.read_params(placed.params)
-    else:
-        params = new_params(trainer.task, placed.params)
+    params = new_params(trainer.task, placed.params, start.read_params if init else None)
     return new_state(params, trainer.optimizer, placed)
 
 
@@ -91,10 +90,14 @@ def _introduce(trainer: Trainer, splits: dict[str, Split], steps: range) -> None
     )
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     shapes = ", ".join(f"{rows}×{length}" for rows, length in plan.shapes)
+    moving = count(trainable(trainer.placed.params))
+    adapters = (
+        f", of which {console.abbreviate(moving)} train" if task.config.model.lora_rank else ""
+    )
     resuming = f", resuming after step {steps.start:,}" if steps.start else ""
     console.say(
         f"data:    {sizes}, vocabulary {task.vocab_size:,}\n"
-        f"model:   {console.abbreviate(trainer.parameter_count)} parameters\n"
+        f"model:   {console.abbreviate(count(trainer.placed.params))} parameters{adapters}\n"
         f"devices: {mesh.size} × {jax.devices()[0].device_kind} as {axes}\n"
         f"kernels: {task.kernels.describe()}\n"
         f"updates: {steps.stop:,} of {shapes} tokens in {trainer.layout.accumulate} micro-batch(es), "

@@ -7,17 +7,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from seqjax.config.schema import BatchConfig
+from seqjax.config.schema import Config
 from seqjax.data.loader import DeviceBatch, load
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import replicated, shard_count
-from seqjax.tasks.task import Params, Scoring, Task
+from seqjax.tasks.task import Params, Scope, Scoring, Task
 
 
-def scoring_budget(batch: BatchConfig, mesh: Mesh) -> int:
-    """Token slots per scored batch: no more than a training micro-batch has."""
+def validation_scope(config: Config, mesh: Mesh) -> Scope:
+    """Batches no larger than a micro-batch, in only two shapes: compiling delays the run."""
+    batch = config.batch
     micro_batch = batch.tokens // max(batch.accumulate, 1)
-    return min(micro_batch, batch.device_tokens * shard_count(mesh, "batch"))
+    budget = min(micro_batch, batch.device_tokens * shard_count(mesh, "batch"))
+    return Scope(max(budget, config.row_length), shapes=2, most_tokens=config.train.eval_tokens)
 
 
 class Scorer:

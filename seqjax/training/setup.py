@@ -11,7 +11,7 @@ from seqjax.config import values
 from seqjax.config.schema import Config
 from seqjax.config.validation import validate
 from seqjax.data.preparation import Request, prepare
-from seqjax.data.prepared import Prepared, Split, is_prepared
+from seqjax.data.prepared import Prepared, Split, is_prepared, open_if_prepared
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
 from seqjax.storage.checkpoints import list_checkpoints
@@ -22,7 +22,12 @@ from seqjax.text.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
 from seqjax.text.tokenizer import Tokenizer
 
 # These may differ from the model that a run starts from. Its other settings fix the weights' meaning.
-_OWN_MODEL_KEYS = ("model.dropout", "model.attention_dropout")
+_OWN_MODEL_KEYS = (
+    "model.dropout",
+    "model.attention_dropout",
+    "model.lora_rank",
+    "model.lora_alpha",
+)
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 
 
@@ -108,7 +113,7 @@ def _inherit(job: Job, start: Config) -> Config:
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
     if "batch.length" not in job.chosen:
         # Rows stay as long as the config planned them, if the model can read that much.
-        length = min(job.config.row_length, start.model.context)
+        length = min(job.config.row_length, start.model.context, job.config.batch.tokens)
         inherited["batch.length"] = 0 if length == start.model.context else length
     return values.update(job.config, inherited)
 
@@ -122,10 +127,7 @@ def _prepared(
     valid: Sequence[str] | None,
 ) -> Prepared:
     """Opens `paths` if they are prepared, or else prepares them under the run folder."""
-    if any(map(is_prepared, paths)):
-        if len(paths) > 1:
-            raise UserError(f"give one prepared folder, or only raw files: {', '.join(paths)}.")
-        prepared = Prepared(paths[0])
+    if prepared := open_if_prepared(paths):
         if name == "data":
             _require_settings_hold(job, prepared)
         return prepared

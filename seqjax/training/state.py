@@ -1,8 +1,8 @@
 """The training state, and where each of its arrays lies."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from seqjax.config.schema import ModelConfig
 from seqjax.config.validation import divisors
 from seqjax.errors import UserError
+from seqjax.layers import lora
 from seqjax.parallel.mesh import place, replicated, shardings
 from seqjax.tasks.task import Params, Task
 
@@ -22,12 +23,17 @@ class State(NamedTuple):
 
 
 def trainable(params: Params) -> dict[str, Any]:
-    """The parameters that the optimizer moves, by dotted name."""
-    return flatten_dict(params, sep=".")
+    """The parameters that the optimizer moves, by dotted name: the adapters, if there are any."""
+    flat = flatten_dict(params, sep=".")
+    return {name: leaf for name, leaf in flat.items() if lora.is_adapter(name)} or flat
 
 
 def with_trainable(params: Params, moved: dict[str, Any]) -> Params:
     return unflatten_dict(flatten_dict(params, sep=".") | moved, sep=".")
+
+
+def count(params: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
 def check_heads_divide(model: ModelConfig, mesh: Mesh) -> None:
@@ -58,16 +64,25 @@ def placed_state(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh
     return State(params, jax.tree.map_with_path(follow_parameter, moments))
 
 
-def new_params(task: Task, placed: Params) -> Params:
-    """Made in place on the devices, with the same values on any mesh."""
+def new_params(
+    task: Task, placed: Params, read_start: Callable[[Params], Params] | None = None
+) -> Params:
+    """Made in place on the devices, with the same values on any mesh.
 
-    def init(seed: jax.Array) -> Params:
-        boxed = task.init(jax.random.key(seed))
-        return jax.tree.map(
-            lambda box: box.value, boxed, is_leaf=lambda x: isinstance(x, nn.Partitioned)
-        )
+    `read_start` supplies a trained model's parameters, and then only adapters are new.
+    """
+    flat = flatten_dict(placed, sep=".")
+    fresh = {name: leaf for name, leaf in flat.items() if not read_start or lora.is_adapter(name)}
 
-    return jax.jit(init, out_shardings=shardings(placed))(np.uint32(task.config.seed))
+    def init(seed: jax.Array) -> dict[str, jax.Array]:
+        boxed = flatten_dict(task.init(jax.random.key(seed)), sep=".")
+        return {name: boxed[name].value for name in fresh}
+
+    made = (
+        jax.jit(init, out_shardings=shardings(fresh))(np.uint32(task.config.seed)) if fresh else {}
+    )
+    kept = unflatten_dict({name: leaf for name, leaf in flat.items() if name not in fresh}, sep=".")
+    return with_trainable(read_start(kept) if read_start else {}, made)
 
 
 def new_state(params: Params, optimizer: optax.GradientTransformation, placed: State) -> State:

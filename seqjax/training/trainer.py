@@ -39,8 +39,9 @@ class Trainer:
         self._programs: dict[Any, Any] = {}
 
     @property
-    def parameter_count(self) -> int:
-        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.placed.params))
+    def steps(self) -> int:
+        length = self.task.config.train
+        return length.steps or math.ceil(length.epochs * self.batches.plan.epoch_steps)
 
     def abstract_arguments(self, shape: Shape) -> tuple[State, Any, Dials]:
         dials = (jax.ShapeDtypeStruct((), t, sharding=replicated(self.mesh)) for t in _DIAL_TYPES)

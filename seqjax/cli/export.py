@@ -1,0 +1,24 @@
+"""Write a model as a self-contained folder, without optimizer state."""
+
+import argparse
+
+from seqjax import console
+from seqjax.cli.options import add_model, open_runtime
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format", choices=("seqjax", "hf"), default="seqjax", help="hf loads in transformers"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    from seqjax import files
+    from seqjax.storage.exports import write_export
+
+    runtime = open_runtime(options)
+    out = files.resolve(options.out)
+    write_export(runtime.stored.description, lambda: runtime.params, out, options.format == "hf")
+    console.say(f"exported {runtime.stored.origin} to {out}")

@@ -1,0 +1,109 @@
+"""An exam is data made ready once, to score any number of weights of one model on."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from seqjax import console, files
+from seqjax.data.preparation import Request, prepare
+from seqjax.data.prepared import Split, open_if_prepared
+from seqjax.errors import UserError
+from seqjax.evaluation.benchmarks import BENCHMARKS, read_questions, split_query
+from seqjax.evaluation.runtime import Runtime
+from seqjax.tasks.task import Params, Scope
+from seqjax.training.scoring import Scorer
+
+_SHAPES = 4
+
+
+@dataclass(frozen=True)
+class Syllabus:
+    """The arguments of `seqjax eval`."""
+
+    paths: Sequence[str]
+    benchmark: str | None = None
+    limit: int | None = None
+    stride: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.paths:
+            raise UserError("there is nothing to evaluate on. Give --data.")
+        files.require_existing(self.paths)
+        for flag, value in (("--limit", self.limit), ("--stride", self.stride)):
+            if value is not None and value < 1:
+                raise UserError(f"{flag} must be at least 1, but is {value}.")
+        if self.benchmark and self.stride:
+            raise UserError("--stride has no effect on a benchmark. Leave it out.")
+
+
+class Exam(NamedTuple):
+    name: str
+    """The same for the same data and settings, and only for them."""
+    score: Callable[[Params], dict[str, float]]
+
+
+@contextlib.contextmanager
+def open_exam(runtime: Runtime, syllabus: Syllabus) -> Iterator[Exam]:
+    if syllabus.benchmark:
+        yield _benchmark_exam(runtime, syllabus, syllabus.benchmark)
+    else:
+        with _open_split(runtime, syllabus.paths) as split:
+            yield _held_out_exam(runtime, syllabus, split)
+
+
+def _name(title: str, runtime: Runtime, *contents: object) -> str:
+    settings = (runtime.config.row_length, runtime.task.kernels.precision)
+    return f"{title}-{files.fingerprint([contents, settings])[:8]}"
+
+
+def _benchmark_exam(runtime: Runtime, syllabus: Syllabus, name: str) -> Exam:
+    questions = read_questions(name, syllabus.paths, runtime.config.data.encoding, syllabus.limit)
+    queries = [
+        split_query(runtime.prompter, question.context, f" {choice}", question.where)
+        for question in questions
+        for choice in question.choices
+    ]
+    length = runtime.config.row_length
+    if cut := sum(len(query.context) + len(query.target) > length + 1 for query in queries):
+        console.notice(
+            f"{cut:,} of {len(queries):,} texts lose their start, to fit {length:,} tokens."
+        )
+
+    def score(params: Params) -> dict[str, float]:
+        found = iter(runtime.likelihoods(params, queries))
+        results = [list(itertools.islice(found, len(question.choices))) for question in questions]
+        return BENCHMARKS[name].metrics(questions, results) | {"examples": len(questions)}
+
+    return Exam(_name(name, runtime, [question[1:] for question in questions]), score)
+
+
+def _held_out_exam(runtime: Runtime, syllabus: Syllabus, split: Split) -> Exam:
+    scope = Scope(runtime.config.batch.tokens, _SHAPES, 0, syllabus.limit, syllabus.stride)
+    scorer = Scorer(runtime.task, runtime.task.scoring(split, scope), runtime.mesh)
+
+    def score(params: Params) -> dict[str, float]:
+        with console.progress("scoring", scorer.batches) as show:
+            return scorer(params, lambda done: show(done, ""))
+
+    title = files.resolve(syllabus.paths[0]).name.lstrip(".").partition(".")[0]
+    return Exam(_name(title, runtime, split.summary(), syllabus.limit, syllabus.stride), score)
+
+
+@contextlib.contextmanager
+def _open_split(runtime: Runtime, paths: Sequence[str]) -> Iterator[Split]:
+    """A prepared folder's validation split, or raw files prepared in a temporary folder."""
+    config = runtime.config
+    if prepared := open_if_prepared(paths):
+        prepared.require_tokenizer(runtime.tokenizer, runtime.stored.origin)
+        if prepared.has("valid"):
+            console.notice(f"scoring the validation split of {paths[0]}.")
+        yield prepared.held_out()
+        return
+    with tempfile.TemporaryDirectory(prefix="seqjax-") as scratch:
+        request = Request(
+            config.task, runtime.task.codec, config.data, 0, paths, (), runtime.tokenizer
+        )
+        yield prepare(request, scratch).held_out()

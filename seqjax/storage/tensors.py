@@ -1,0 +1,69 @@
+"""Reading safetensors files onto a mesh."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from seqjax import files
+from seqjax.errors import UserError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+class TensorFiles:
+    """The tensors of a folder's model.safetensors, or of the shards that its index lists."""
+
+    def __init__(self, folder: files.Path):
+        self.folder = folder
+        names = [WEIGHTS_FILE]
+        if not (folder / WEIGHTS_FILE).exists():
+            if not (folder / INDEX_FILE).exists():
+                raise UserError(
+                    f"{folder} has no {WEIGHTS_FILE}. seqjax never loads pickled weights such as "
+                    "pytorch_model.bin; save the model again with a recent transformers."
+                )
+            listed = files.read_json(folder / INDEX_FILE).get("weight_map", {}).values()
+            names = sorted({os.path.basename(name) for name in listed})
+        self._readers: dict[str, Any] = {}
+        for name in names:
+            try:
+                reader = safetensors.safe_open(os.fspath(folder / name), "numpy")
+            except (safetensors.SafetensorError, FileNotFoundError) as error:
+                raise UserError(
+                    f"{folder / name} is missing or damaged: {error}.\nDownload or copy it again."
+                ) from error
+            self._readers |= dict.fromkeys(reader.keys(), reader)
+        self.names = set(self._readers)
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        if name not in self.names:
+            raise UserError(f"{self.folder} lacks the tensor {name}, which config.json calls for.")
+        header = self._readers[name].get_slice(name)
+        if list(header.get_shape()) != list(shape):
+            raise UserError(
+                f"the tensor {name} in {self.folder} has the shape {list(header.get_shape())}, but "
+                f"config.json calls for {list(shape)}."
+            )
+        if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            raise UserError(
+                f"the tensor {name} in {self.folder} is of type {header.get_dtype()}. Quantized "
+                "weights cannot be loaded."
+            )
+
+    def read(self, name: str) -> np.ndarray:
+        return self._readers[name].get_tensor(name)
+
+
+def onto_mesh(placed: Any, read: Callable[[str], np.ndarray]) -> Any:
+    """Reads one parameter at a time, by dotted name. Each device receives only its own part."""
+    params = {}
+    for name, leaf in flatten_dict(placed, sep=".").items():
+        whole = read(name).astype(leaf.dtype, copy=False)
+        params[name] = jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
+    return unflatten_dict(params, sep=".")
