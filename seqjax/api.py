@@ -41,7 +41,7 @@ def prepare(
         chosen["data.vocab_size"] = vocab_size
     config = load_config({"task": task}, chosen)
     for key in chosen:
-        if key != "seed" and not key.startswith("data."):
+        if (key != "seed" and not key.startswith("data.")) or key == "data.weights":
             raise UserError(f"{key} has no effect on prepare, which takes seed and data.* keys.")
     validate_data(config.data, chosen.keys(), has_valid=bool(valid))
 
@@ -99,7 +99,6 @@ def train(
     name = pathlib.Path(config).stem if isinstance(config, str | os.PathLike) else "run"
     folder = files.resolve(out if out is not None else f"runs/{name}")
     data, valid = files.as_list(data), files.as_list(valid)
-    files.require_existing([*data, *valid])
 
     from seqjax.training import run
     from seqjax.training.setup import Job
@@ -115,7 +114,6 @@ def load(model: PathLike, *, overrides: Mapping[str, Any] | None = None) -> Mode
     `overrides` sets how it runs here: `mesh.*`, `precision.*`, `performance.*`, `batch.tokens`.
     """
     from seqjax.evaluation.model import Model
-    from seqjax.evaluation.runtime import Runtime
-    from seqjax.storage.models import open_model
+    from seqjax.evaluation.runtime import open_runtime
 
-    return Model(Runtime(open_model(model), overrides or {}))
+    return Model(open_runtime(model, overrides or {}))

@@ -1,4 +1,4 @@
-"""Notices and progress. Both go to standard error; standard output is kept for results."""
+"""Results go to standard output; notices and progress go to standard error."""
 
 import contextlib
 import datetime
@@ -19,6 +19,11 @@ def mute() -> None:
 def say(message: str) -> None:
     if not _muted:
         print(message, file=sys.stderr, flush=True)
+
+
+def result(text: str, end: str = "\n") -> None:
+    if not _muted:
+        print(text, end=end, flush=True)
 
 
 def notice(message: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, TypeAlias
 
 import filelock
+import fsspec
 from etils import epath
 
 from seqjax.errors import UserError
@@ -18,6 +19,10 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 _UNFINISHED = ".unfinished"
+
+# Other hosts and other jobs write to the same folders, so a remembered listing would mislead.
+for _protocol in ("gs", "gcs"):
+    fsspec.config.conf.setdefault(_protocol, {}).setdefault("cache_timeout", 0)
 
 
 def as_list(paths: Paths | None) -> list[str]:
@@ -123,6 +128,16 @@ def visible_names(folder: Path) -> list[str]:
         raise UserError(f"{folder} is a file, but a folder is needed. Choose another --out.")
     litter = ("lost+found", "Thumbs.db", "desktop.ini")
     return sorted(p.name for p in folder.iterdir() if p.name[0] != "." and p.name not in litter)
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    """The size of each file in a folder, from one listing: a store is slow to ask one by one."""
+    store, path = fsspec.core.url_to_fs(os.fspath(folder))
+    return {os.path.basename(entry["name"]): entry["size"] for entry in store.ls(path, detail=True)}
+
+
+def cache_folder() -> Path:
+    return resolve(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "seqjax"
 
 
 def require_empty(folder: Path, expected: str = "") -> None:

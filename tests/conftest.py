@@ -42,6 +42,13 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def empty_config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "empty.py"
+    path.write_text("def get_config(): return {}")
+    return path
+
+
+@pytest.fixture(scope="session")
 def trained(corpus, tmp_path_factory):
     """A finished run. Tests must not change it."""
     out = tmp_path_factory.mktemp("trained") / "run"

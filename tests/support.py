@@ -81,6 +81,11 @@ def logged(run, key=None):
     return [line[key] for line in lines if key in line] if key else lines
 
 
+def lines_in(run):
+    path = run / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
 def kept_steps(run):
     return [checkpoint.step for checkpoint in list_checkpoints(files.Path(run))]
 

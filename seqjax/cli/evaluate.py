@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from seqjax.cli.options import add_model, add_paths, add_reading, open_runtime, overrides_of
+from seqjax import console
+from seqjax.cli.options import add_model, add_paths, add_reading, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from seqjax import files
     from seqjax.evaluation.exams import Syllabus, open_exam
     from seqjax.evaluation.jobs import score_checkpoints
+    from seqjax.evaluation.runtime import open_runtime
     from seqjax.storage.metrics_log import to_json
 
     syllabus = Syllabus(
@@ -37,18 +39,16 @@ def run(options: argparse.Namespace) -> None:
     if options.all_checkpoints or options.follow:
         results = score_checkpoints(options.model, syllabus, overrides_of(options), options.follow)
         if options.json:
-            print(to_json({"checkpoints": sorted(results, key=lambda line: line["step"])}))
+            console.result(to_json({"checkpoints": sorted(results, key=lambda line: line["step"])}))
             return
         for metrics in results:
-            print(
-                "  ".join(f"{name} {_number(value)}" for name, value in metrics.items()), flush=True
-            )
+            console.result("  ".join(f"{name} {_number(value)}" for name, value in metrics.items()))
         return
-    runtime = open_runtime(options)
+    runtime = open_runtime(options.model, overrides_of(options))
     with open_exam(runtime, syllabus) as exam:
         metrics = exam.score(runtime.params)
     lines = (f"{name:<14} {_number(value)}" for name, value in metrics.items())
-    print(to_json(metrics) if options.json else "\n".join(lines))
+    console.result(to_json(metrics) if options.json else "\n".join(lines))
 
 
 def _number(value: Any) -> str:

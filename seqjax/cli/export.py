@@ -3,7 +3,7 @@
 import argparse
 
 from seqjax import console
-from seqjax.cli.options import add_model, open_runtime
+from seqjax.cli.options import add_model, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from seqjax import files
+    from seqjax.evaluation.runtime import open_runtime
     from seqjax.storage.exports import write_export
 
-    runtime = open_runtime(options)
+    runtime = open_runtime(options.model, overrides_of(options))
     out = files.resolve(options.out)
     write_export(runtime.stored.description, lambda: runtime.params, out, options.format == "hf")
     console.say(f"exported {runtime.stored.origin} to {out}")

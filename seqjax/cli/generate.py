@@ -2,9 +2,9 @@
 
 import argparse
 
-from seqjax import api
+from seqjax import api, console
 from seqjax.cli.decoding import add_decoding, decoding_of
-from seqjax.cli.options import add_model, open_runtime, overrides_of
+from seqjax.cli.options import add_model, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,18 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from seqjax.evaluation.conversation import converse
+    from seqjax.evaluation.runtime import open_runtime
     from seqjax.tasks.lm_generation import GENERATE
 
     decoding = decoding_of(options)
     settings = GENERATE.with_options(decoding)  # A wrong flag is refused before the model loads.
     if options.prompt is None:
-        converse(open_runtime(options), settings, options.chat)
+        converse(open_runtime(options.model, overrides_of(options)), settings, options.chat)
         return
     model = api.load(options.model, overrides=overrides_of(options))
     model.generate(
         options.prompt,
         chat=options.chat,
-        on_text=lambda text: print(text, end="", flush=True),
+        on_text=lambda text: console.result(text, end=""),
         **decoding,
     )
-    print()
+    console.result("")

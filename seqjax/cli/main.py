@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from seqjax.cli import evaluate, export, generate, plot, predict, prepare, train
 from seqjax.cli.options import Parser, split_overrides
+from seqjax.config.cluster import cluster_from_environment
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
 from seqjax.version import VERSION
 
@@ -20,6 +21,7 @@ COMMANDS = {
     "export": export,
     "plot": plot,
 }
+_ON_MANY_HOSTS = ("train", "eval", "predict")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,6 +43,11 @@ def run(arguments: Sequence[str]) -> int:
         if overrides and not hasattr(options, "overrides"):
             raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
         options.overrides = overrides
+        cluster = cluster_from_environment()
+        if cluster and cluster.processes != 1 and options.command not in _ON_MANY_HOSTS:
+            raise UserError(
+                f"seqjax {options.command} runs in one process. Run it without a launcher."
+            )
         COMMANDS[options.command].run(options)
         sys.stdout.flush()
     except SeqjaxError as error:

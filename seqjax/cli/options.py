@@ -2,12 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from seqjax.errors import UserError
-
-if TYPE_CHECKING:
-    from seqjax.evaluation.runtime import Runtime
 
 _PREFIX = "--config."
 
@@ -61,13 +58,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of raw text files (default: utf-8)")
     parser.add_argument("--columns", help="the fields to read from JSON Lines and Parquet")
-
-
-def open_runtime(options: argparse.Namespace) -> "Runtime":
-    from seqjax.evaluation.runtime import Runtime
-    from seqjax.storage.models import open_model
-
-    return Runtime(open_model(options.model), overrides_of(options))
 
 
 def overrides_of(options: argparse.Namespace) -> dict[str, str]:

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from seqjax.cli.decoding import add_decoding, decoding_of
-from seqjax.cli.options import add_model, add_reading, open_runtime
+from seqjax.cli.options import add_model, add_reading, overrides_of
 from seqjax.errors import UserError
 
 
@@ -22,16 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from seqjax.evaluation.predictions import read_prompts, write_predictions
+    from seqjax.evaluation.predictions import predict_file
+    from seqjax.evaluation.runtime import open_runtime
     from seqjax.tasks.lm_generation import PREDICT
 
     if options.output and os.path.realpath(options.output) == os.path.realpath(options.input):
         raise UserError("--output would overwrite --input. Name another file.")
     decoding = PREDICT.with_options(decoding_of(options))
-    runtime = open_runtime(options)
-    data = runtime.config.data
-    if options.input != "-":  # A faulty line is found before any time is spent on the others.
-        for where, prompt in read_prompts(options.input, data.encoding, data.columns):
-            runtime.prompter.encode(runtime.prompter.shape(prompt, options.chat), where)
-    prompts = read_prompts(options.input, data.encoding, data.columns)
-    write_predictions(runtime.complete(prompts, decoding, options.chat), options.output)
+    runtime = open_runtime(options.model, overrides_of(options))
+    predict_file(runtime, options.input, options.output, decoding, options.chat)

@@ -34,6 +34,9 @@ class DataConfig:
         "", "in a text file that has it, each line is a prompt, this, and a completion"
     )
     shard_characters: int = setting(2**25, "characters of text per shard", at_least=1)
+    weights: str = setting(
+        "", "shares of the prepared sets of --data, such as 3,1; by default, their sizes"
+    )
     builtin: str = setting(
         "", "text to train on when --data is not given", choices=("", "pydoc"), free=True
     )
@@ -150,6 +153,9 @@ class PerformanceConfig:
     )
     loss_chunk: int = setting(
         4096, "tokens per device whose logits are held at once", at_least=1, free=True
+    )
+    data_cache_gib: float = setting(
+        4.0, "local disk for the parts of gs:// data that a host has read", above=0, free=True
     )
     compile_cache: str = setting(
         "auto", "folder of compiled programs; auto is ~/.cache/seqjax; or off", free=True

@@ -1,6 +1,7 @@
 """Checks that involve several settings. Each setting's own range is in the schema."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 from seqjax.config.schema import Config, DataConfig, MeshConfig, ModelConfig
@@ -44,6 +45,14 @@ def validate_data(data: DataConfig, chosen: Collection[str], has_valid: bool) ->
         raise UserError(
             f'"{data.encoding}" is not a text encoding. Try utf-8, utf-16, cp1252 or latin-1.'
         ) from None
+    try:
+        is_valid = not data.weights or all(0 < float(w) < math.inf for w in data.weights.split(","))
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UserError(
+            f'data.weights must be positive numbers, such as 3,1, but is "{data.weights}".'
+        )
     if -1 < data.valid_fraction < 0:
         raise UserError(f"data.valid_fraction must be -1 or a share, but is {data.valid_fraction}.")
 

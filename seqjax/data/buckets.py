@@ -65,6 +65,8 @@ def _evened(count: int, budget: int, length: int) -> Shape:
 class BucketPlan:
     """Each item once per epoch, with new company and in a new order."""
 
+    always_full = False
+
     def __init__(
         self,
         items: np.ndarray,

@@ -32,6 +32,10 @@ class Plan(Protocol):
     def epoch_steps(self) -> float:
         """Batches in one pass over the data."""
 
+    @property
+    def always_full(self) -> bool:
+        """Whether every batch has an item for each of its rows."""
+
     def __getitem__(self, step: int) -> Selection: ...
 
 
@@ -48,7 +52,7 @@ def epoch_rng(seed: int, epoch: int) -> np.random.RandomState:
 
 
 class WindowPlan:
-    """Windows over a ring of tokens. Its items are the windows' start positions.
+    """Windows over a ring of tokens. An item is the span (start, first scored, stop).
 
     Each epoch turns the ring by a new offset and visits its windows in a new order. The order is
     computed index by index, so neither time nor memory grows with the data.
@@ -56,6 +60,7 @@ class WindowPlan:
 
     # Below this many windows, grain's shuffle retries so often that a table is much faster.
     _TABLE_LIMIT = 1 << 16
+    always_full = True
 
     def __init__(self, tokens: int, shape: Shape, seed: int):
         self._tokens, self._shape, self._seed = tokens, shape, seed
@@ -67,7 +72,8 @@ class WindowPlan:
     def __getitem__(self, step: int) -> Selection:
         first = step * self._shape.rows
         starts = [self.start(number) for number in range(first, first + self._shape.rows)]
-        return Selection(np.array(starts, np.int64), self._shape)
+        span = np.array([0, 0, min(self._shape.length, self._tokens)])
+        return Selection(np.array(starts, np.int64)[:, None] + span, self._shape)
 
     def start(self, number: int) -> int:
         """Where the run's window `number` starts."""
@@ -86,6 +92,8 @@ class WindowPlan:
 
 class SinglePass:
     """Each item once, in order: the plan of an evaluation."""
+
+    always_full = False
 
     def __init__(self, groups: Sequence[Selection]):
         self._batches = [

@@ -39,13 +39,17 @@ class Request:
 
     def settings(self) -> dict[str, Any]:
         """All that decides the shards, beside the input's text and a given tokenizer."""
-        settings = dataclasses.asdict(self.data) | {"task": self.task, "seed": self.seed}
-        del settings["builtin"]
+        settings = settings_of(self.data) | {"task": self.task, "seed": self.seed}
         if self.tokenizer:
             settings["tokenizer"] = self.tokenizer.fingerprint
         if settings["tokenizer"] != "sentencepiece":
             del settings["vocab_size"]
         return settings
+
+
+def settings_of(data: DataConfig) -> dict[str, Any]:
+    """The data settings that act when raw files are prepared."""
+    return {k: v for k, v in dataclasses.asdict(data).items() if k not in ("builtin", "weights")}
 
 
 def prepare(request: Request, out: files.PathLike) -> Prepared:
@@ -125,9 +129,9 @@ def _write(
     signature: str,
 ) -> None:
     if journal:
-        tokenizer = stored_tokenizer(folder)
+        tokenizer, sizes = stored_tokenizer(folder), files.sizes(folder)
         for name, shards in journal["splits"].items():
-            whole = itertools.takewhile(lambda shard: not shard_fault(folder, shard), shards)
+            whole = itertools.takewhile(lambda shard: not shard_fault(sizes, shard), shards)
             journal["splits"][name] = list(whole)
         kept = sum(map(len, journal["splits"].values()))
         console.notice(f"continuing in {folder}, which keeps its {kept:,} finished shards.")

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from seqjax import files
+from seqjax.config.schema import PerformanceConfig
 from seqjax.data.records import Facts
+from seqjax.data.remote import BlockCache, shared_cache
 from seqjax.data.shards import Column, Shard, damaged
 from seqjax.errors import UserError
 from seqjax.text.loading import stored_tokenizer
@@ -26,9 +28,10 @@ class Split:
     shards: list[Shard]
     limits: dict[str, int]
     facts: Facts
+    cache: BlockCache | None
 
     def column(self, name: str) -> Column:
-        return Column(self.folder, self.shards, name, self.limits.get(name))
+        return Column(self.folder, self.shards, name, self.limits.get(name), self.cache)
 
     def ends(self, name: str) -> np.ndarray:
         """The position in column `name` after each record."""
@@ -54,8 +57,9 @@ def is_prepared(path: files.PathLike) -> bool:
 
 
 class Prepared:
-    def __init__(self, path: files.PathLike):
+    def __init__(self, path: files.PathLike, cache_gib: float = PerformanceConfig.data_cache_gib):
         self.folder = files.resolve(path)
+        self._cache = shared_cache(cache_gib) if files.is_remote(path) else None
         if not (self.folder / MANIFEST).exists():
             raise UserError(
                 f"{self.folder} is only partly prepared. Run the same `seqjax prepare` to finish it."
@@ -83,11 +87,13 @@ class Prepared:
 
     def split(self, name: str) -> Split:
         """The split "train" or "valid", once each of its shards is seen to be whole."""
-        shards = self.manifest["splits"][name]
+        shards, sizes = self.manifest["splits"][name], files.sizes(self.folder)
         for shard in shards:
-            if cause := shard_fault(self.folder, shard):
+            if cause := shard_fault(sizes, shard):
                 raise damaged(self.folder / shard["file"], cause)
-        return Split(self.folder, shards, self.manifest["limits"], self.manifest["facts"])
+        return Split(
+            self.folder, shards, self.manifest["limits"], self.manifest["facts"], self._cache
+        )
 
     def describe(self) -> str:
         lines = [f"prepared {self.folder} with a vocabulary of {self.manifest['vocab_size']:,}"]
@@ -102,17 +108,17 @@ class Prepared:
         return self.split("valid" if self.has("valid") else "train")
 
 
-def open_if_prepared(paths: Sequence[str]) -> Prepared | None:
-    if not any(map(is_prepared, paths)):
-        return None
-    if len(paths) > 1:
-        raise UserError(f"give one prepared folder, or only raw files: {', '.join(paths)}.")
-    return Prepared(paths[0])
+def open_if_prepared(paths: Sequence[str]) -> list[Prepared]:
+    """The prepared folders that `paths` are, or none if they are raw files."""
+    prepared = [path for path in paths if is_prepared(path)]
+    if 0 < len(prepared) < len(paths):
+        raw = next(path for path in paths if path not in prepared)
+        raise UserError(f"{prepared[0]} is prepared, but {raw} is not. Prepare it too.")
+    return [Prepared(path) for path in prepared]
 
 
-def shard_fault(folder: files.Path, shard: Shard) -> str | None:
-    try:
-        size = (folder / shard["file"]).stat().length
-    except FileNotFoundError:
+def shard_fault(sizes: dict[str, int], shard: Shard) -> str | None:
+    """What is wrong with a shard, given the `sizes` of the files in its folder."""
+    if (size := sizes.get(shard["file"])) is None:
         return "it is missing"
     return None if size == shard["size"] else f"it has {size:,} bytes, not {shard['size']:,}"

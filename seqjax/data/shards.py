@@ -9,13 +9,14 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from seqjax import files
 from seqjax.data.records import Record
+from seqjax.data.remote import READERS, BlockCache
 from seqjax.errors import UserError
 
 Shard = dict[str, Any]
@@ -94,7 +95,7 @@ class Ring(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, start: int, stop: int) -> np.ndarray: ...
+    def read_many(self, starts: list[int], stops: list[int]) -> Iterable[np.ndarray]: ...
 
 
 class Noise:
@@ -106,14 +107,23 @@ class Noise:
     def __len__(self) -> int:
         return 2**31
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return np.random.default_rng(start % len(self)).integers(self._limit, size=stop - start)
+    def read_many(self, starts: list[int], stops: list[int]) -> Iterable[np.ndarray]:
+        for start, stop in zip(starts, stops, strict=True):
+            yield np.random.default_rng(start % len(self)).integers(self._limit, size=stop - start)
 
 
 class Column:
     """One array of a split, as a ring that is read on demand. Opening it reads nothing."""
 
-    def __init__(self, folder: files.Path, shards: Sequence[Shard], name: str, limit: int | None):
+    def __init__(
+        self,
+        folder: files.Path,
+        shards: Sequence[Shard],
+        name: str,
+        limit: int | None,
+        cache: BlockCache | None,
+    ):
+        self._cache = cache
         self._folder, self._name, self._limit = os.fspath(folder), name, limit
         self._shards = [shard for shard in shards if shard["arrays"][name][2]]
         counts = (shard["arrays"][name][2] for shard in self._shards)
@@ -121,6 +131,11 @@ class Column:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def read_many(self, starts: list[int], stops: list[int]) -> Iterable[np.ndarray]:
+        return (
+            READERS.map(self.read, starts, stops) if self._cache else map(self.read, starts, stops)
+        )
 
     def read(self, start: int, stop: int) -> np.ndarray:
         values = np.empty(stop - start, np.int64)
@@ -135,13 +150,17 @@ class Column:
         return values
 
     def _read_shard(self, shard: Shard, start: int, count: int) -> np.ndarray:
-        # A mapping would pin a file descriptor for each of over a thousand shards.
         code, offset, _ = shard["arrays"][self._name]
         dtype, path = np.dtype(code), f"{self._folder}/{shard['file']}"
-        with open(path, "rb", buffering=0) as file:
-            file.seek(offset + start * dtype.itemsize)
-            data = file.read(count * dtype.itemsize)
-        if len(data) != count * dtype.itemsize:
+        offset, size = offset + start * dtype.itemsize, count * dtype.itemsize
+        if self._cache:
+            data = self._cache.read(path, shard["sha256"], offset, size)
+        else:
+            # A mapping would pin a file descriptor for each of over a thousand shards.
+            with open(path, "rb") as file:
+                file.seek(offset)
+                data = file.read(size)
+        if len(data) != size:
             raise damaged(path, "it was cut short while in use")
         values = np.frombuffer(data, dtype)
         if self._limit is not None and values.max() >= self._limit:

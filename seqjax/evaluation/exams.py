@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from seqjax import console, files
 from seqjax.data.preparation import Request, prepare
-from seqjax.data.prepared import Split, open_if_prepared
+from seqjax.data.prepared import Prepared, Split, open_if_prepared
 from seqjax.errors import UserError
 from seqjax.evaluation.benchmarks import BENCHMARKS, read_questions, split_query
 from seqjax.evaluation.runtime import Runtime
+from seqjax.parallel import hosts
 from seqjax.tasks.task import Params, Scope
 from seqjax.training.scoring import Scorer
 
@@ -47,11 +48,14 @@ class Exam(NamedTuple):
 
 @contextlib.contextmanager
 def open_exam(runtime: Runtime, syllabus: Syllabus) -> Iterator[Exam]:
-    if syllabus.benchmark:
-        yield _benchmark_exam(runtime, syllabus, syllabus.benchmark)
-    else:
-        with _open_split(runtime, syllabus.paths) as split:
-            yield _held_out_exam(runtime, syllabus, split)
+    with contextlib.ExitStack() as stack, hosts.failing_together():
+        if syllabus.benchmark:
+            exam = _benchmark_exam(runtime, syllabus, syllabus.benchmark)
+        else:
+            split = stack.enter_context(_open_split(runtime, syllabus.paths))
+            exam = _held_out_exam(runtime, syllabus, split)
+        hosts.agree({"data to score": exam.name})
+        yield exam
 
 
 def _name(title: str, runtime: Runtime, *contents: object) -> str:
@@ -96,7 +100,10 @@ def _held_out_exam(runtime: Runtime, syllabus: Syllabus, split: Split) -> Exam:
 def _open_split(runtime: Runtime, paths: Sequence[str]) -> Iterator[Split]:
     """A prepared folder's validation split, or raw files prepared in a temporary folder."""
     config = runtime.config
-    if prepared := open_if_prepared(paths):
+    if sets := open_if_prepared(paths):
+        if len(sets) > 1:
+            raise UserError("eval scores one prepared folder at a time.")
+        prepared = Prepared(paths[0], config.performance.data_cache_gib)
         prepared.require_tokenizer(runtime.tokenizer, runtime.stored.origin)
         if prepared.has("valid"):
             console.notice(f"scoring the validation split of {paths[0]}.")

@@ -7,14 +7,13 @@ from typing import Any
 from seqjax import console
 from seqjax.errors import UserError
 from seqjax.evaluation.benchmarks import split_query
-from seqjax.evaluation.runtime import Runtime
-from seqjax.storage.models import open_model
+from seqjax.evaluation.runtime import open_runtime
 from seqjax.tasks.lm_generation import PREDICT, Decoding
 
 
 class HarnessRequests:
     def __init__(self, model: str, overrides: Mapping[str, Any]):
-        self._runtime = Runtime(open_model(model), overrides)
+        self._runtime = open_runtime(model, overrides)
         self._params = self._runtime.params
 
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:

@@ -1,5 +1,6 @@
 """The evaluation job: it scores each checkpoint of a run, and writes only under evaluations/."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from seqjax import console, files
 from seqjax.errors import UserError
 from seqjax.evaluation.exams import Syllabus, open_exam
 from seqjax.evaluation.runtime import Runtime
+from seqjax.parallel import hosts
 from seqjax.storage.checkpoints import Checkpoint, list_checkpoints
 from seqjax.storage.metrics_log import EVALUATIONS, Metrics, read_metrics, write_metrics
 from seqjax.storage.models import open_checkpoint
@@ -20,31 +22,41 @@ def score_checkpoints(
     run: files.PathLike, syllabus: Syllabus, overrides: Mapping[str, Any], follow: bool
 ) -> Iterator[Metrics]:
     """Yields earlier results, then each new one. With `follow`, it waits for the run to end."""
+    hosts.join()
     folder = files.resolve(run)
-    runtime = Runtime(open_checkpoint(_first_checkpoint(folder, follow)), overrides)
-    with (
-        open_exam(runtime, syllabus) as exam,
-        files.locked(folder / EVALUATIONS, "eval", exam.name),
-    ):
+    with hosts.failing_together():
+        runtime = Runtime(open_checkpoint(_first_checkpoint(folder, follow)), overrides)
+    with contextlib.ExitStack() as held, open_exam(runtime, syllabus) as exam:
         path = folder / EVALUATIONS / f"{exam.name}.jsonl"
-        results = read_metrics(path)
+        if hosts.is_leader():
+            held.enter_context(files.locked(path.parent, "eval", exam.name))
+        results = hosts.on_leader(lambda: read_metrics(path))
         if results:
             console.notice(f"{len(results):,} checkpoint(s) are scored already in {path}.")
         yield from results
         passed = {line["step"] for line in results}
-        while True:
-            kept = list_checkpoints(folder)
-            # The oldest first, as it is the next to be pruned.
-            if waiting := next((c for c in kept if c.step not in passed), None):
-                passed.add(waiting.step)
-                if params := _read_unless_pruned(waiting, runtime, folder):
-                    results.append({"step": waiting.step} | exam.score(params))
-                    write_metrics(path, sorted(results, key=lambda line: line["step"]))
-                    yield results[-1]
-            elif follow and not (kept and kept[-1].step >= _run_length(folder, kept[-1])):
-                time.sleep(_POLL_SECONDS)
-            else:
-                return
+        while step := hosts.on_leader(lambda: _next_step(folder, passed, follow)):
+            passed.add(step)
+            params = _read_unless_pruned(folder, step, runtime)
+            if hosts.largest(params is None):
+                console.notice(f"step {step} was pruned before it could be read. Raise train.keep.")
+                continue
+            results.append({"step": step} | exam.score(params))
+            if hosts.is_leader():
+                write_metrics(path, sorted(results, key=lambda line: line["step"]))
+            yield results[-1]
+
+
+def _next_step(folder: files.Path, passed: set[int], follow: bool) -> int | None:
+    """The oldest checkpoint still to score, as it is the next to be pruned. None at the end."""
+    while True:
+        kept = list_checkpoints(folder)
+        if waiting := [checkpoint.step for checkpoint in kept if checkpoint.step not in passed]:
+            return waiting[0]
+        # A run that was just extended has said so in its config, but not yet in a checkpoint.
+        if not follow or kept[-1].step >= (read_config(folder).train.steps or kept[-1].run_length):
+            return None
+        time.sleep(_POLL_SECONDS)
 
 
 def _first_checkpoint(folder: files.Path, follow: bool) -> Checkpoint:
@@ -61,17 +73,15 @@ def _first_checkpoint(folder: files.Path, follow: bool) -> Checkpoint:
     return kept[-1]
 
 
-def _read_unless_pruned(checkpoint: Checkpoint, runtime: Runtime, folder: files.Path) -> Any:
+def _read_unless_pruned(folder: files.Path, step: int, runtime: Runtime) -> Any:
+    def find() -> Checkpoint | None:
+        return next((c for c in list_checkpoints(folder) if c.step == step), None)
+
     try:
-        return open_checkpoint(checkpoint).read_params(runtime.placed)
+        checkpoint = find()
+        return open_checkpoint(checkpoint).read_params(runtime.placed) if checkpoint else None
     except UserError:
         time.sleep(_POLL_SECONDS)  # Deleting a checkpoint takes a moment.
-        if checkpoint in list_checkpoints(folder):
+        if find():
             raise
-    console.notice(f"step {checkpoint.step} was pruned before it could be read. Raise train.keep.")
-    return None
-
-
-def _run_length(folder: files.Path, latest: Checkpoint) -> int:
-    """A run that was just extended has said so in its config, but not yet in a checkpoint."""
-    return read_config(folder).train.steps or latest.run_length
+        return None

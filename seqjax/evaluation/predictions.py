@@ -1,5 +1,6 @@
 """`predict`: one line of output for each line of a file of prompts."""
 
+import collections
 import contextlib
 import json
 import sys
@@ -11,7 +12,29 @@ from seqjax.data import formats
 from seqjax.data.documents import read_messages, text_field
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.errors import UserError
+from seqjax.evaluation.runtime import Runtime
+from seqjax.parallel import hosts
+from seqjax.tasks.lm_generation import Decoding
 from seqjax.tasks.lm_prompts import Prompt
+
+
+def predict_file(
+    runtime: Runtime, path: str, output: str | None, decoding: Decoding, chat: bool | None
+) -> None:
+    data, prompter = runtime.config.data, runtime.prompter
+    with hosts.failing_together():
+        if path != "-":  # A faulty line is found before any time is spent on the others.
+            for where, prompt in read_prompts(path, data.encoding, data.columns):
+                prompter.encode(prompter.shape(prompt, chat), where)
+        elif not hosts.is_alone():
+            raise UserError("several processes cannot share standard input. Give --input a file.")
+        completions = runtime.complete(
+            read_prompts(path, data.encoding, data.columns), decoding, chat
+        )
+        if hosts.is_leader():
+            write_predictions(completions, output)
+        else:
+            collections.deque(completions, maxlen=0)
 
 
 def read_prompts(path: str, encoding: str, column: str) -> Iterator[tuple[str, Prompt]]:

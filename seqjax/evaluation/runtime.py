@@ -1,4 +1,4 @@
-"""A stored model on the devices of this machine."""
+"""A stored model on the devices at hand."""
 
 import dataclasses
 import functools
@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from seqjax import console
+from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.loading import apply_overrides
 from seqjax.config.schema import BatchConfig, Config, DataConfig
 from seqjax.config.validation import validate, validate_data, validate_mesh
 from seqjax.errors import UserError
 from seqjax.ops.kernels import choose_kernels
+from seqjax.parallel import hosts
 from seqjax.parallel.devices import use_compile_cache
 from seqjax.parallel.mesh import build_mesh, shard_count
-from seqjax.storage.models import StoredModel
+from seqjax.storage.models import StoredModel, open_model
 from seqjax.tasks.lm import LanguageModelling
 from seqjax.tasks.lm_generation import Decoding, GPTStepper, TextGenerator
 from seqjax.tasks.lm_likelihood import LikelihoodScorer
@@ -77,11 +78,20 @@ class Runtime:
                     for number, (where, prompt) in window
                     if not isinstance(prompt, str) or prompt.strip()
                 }
+                hosts.agree({"prompts": files.fingerprint([encoded, repr(decoding)])})
                 found = {}
                 for number, text in self.generator.complete(encoded, decoding):
                     found[number] = text
                     show(0, f"{window[0][0] + len(found):,} done")
                 yield from (found.get(number, "") for number, _ in window)
+
+
+def open_runtime(model: files.PathLike, overrides: Mapping[str, Any]) -> Runtime:
+    hosts.join()
+    with hosts.failing_together():
+        stored = open_model(model)
+        hosts.agree({"model": stored.origin} | values.flatten(overrides))
+        return Runtime(stored, overrides)
 
 
 def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:

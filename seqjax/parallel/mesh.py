@@ -44,11 +44,29 @@ def axis_sizes(config: MeshConfig, devices: int) -> tuple[int, ...]:
     return tuple(devices // fixed if size == -1 else size for size in sizes)
 
 
+def within_slice(sizes: tuple[int, ...], slices: int) -> tuple[int, ...]:
+    """The network between TPU slices is slow, so only the data axis crosses it."""
+    data, *others = sizes
+    if data % slices:
+        raise UserError(
+            f"only mesh.data can span TPU slices, but it is {data} and there are {slices} slices.\n"
+            f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, or another multiple of {slices}."
+        )
+    return (data // slices, *others)
+
+
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = devices or jax.devices()
-    grid = mesh_utils.create_device_mesh(
-        axis_sizes(config, len(devices)), devices, allow_split_physical_axes=True
+    sizes = axis_sizes(config, len(devices))
+    slices = (
+        len({getattr(d, "slice_index", 0) for d in devices}) if devices[0].platform == "tpu" else 1
     )
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within_slice(sizes, slices), (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 

@@ -29,7 +29,8 @@ class Checkpoint(NamedTuple):
         """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
         _quiet_orbax()
         try:
-            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
+            # The handler alone waits for no other host, whose read may have failed.
+            with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
                 return reader.restore(self.folder / part, args=ocp.args.StandardRestore(placed))
         except Exception as error:  # Orbax passes on whatever its storage layer raises.
             if "RESOURCE_EXHAUSTED" in str(error):

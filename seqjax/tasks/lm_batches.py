@@ -33,11 +33,8 @@ def packed(tokens: Ring, config: Config) -> Batches:
             "row is padded."
         )
 
-    def fill(starts: np.ndarray, length: int) -> Batch:
-        spans = np.stack([starts, starts, starts + min(length, len(tokens))], axis=1)
-        return rows(tokens, None, spans, length)
-
-    return Batches(WindowPlan(len(tokens), Shape(budget // length, length), config.seed), fill)
+    plan = WindowPlan(len(tokens), Shape(budget // length, length), config.seed)
+    return Batches(plan, functools.partial(rows, tokens, None))
 
 
 def bucketed(split: Split, config: Config) -> Batches:
@@ -99,10 +96,11 @@ def rows(tokens: Ring, scored: Ring | None, spans: np.ndarray, length: int) -> B
     positions = spans[:, :1] + np.arange(length)
     weights = ((positions >= spans[:, 1:2]) & (positions < spans[:, 2:])).astype(np.float32)
     text = np.zeros((len(spans), length + 1), np.int32)
-    for row, (start, _, stop) in enumerate(spans.tolist()):
-        text[row, : stop - start + 1] = tokens.read(start - 1, stop)
-        if scored is not None:
-            weights[row, : stop - start] *= scored.read(start, stop)
+    starts, stops = spans[:, 0], spans[:, 2].tolist()
+    for row, ids in enumerate(tokens.read_many((starts - 1).tolist(), stops)):
+        text[row, : len(ids)] = ids
+    for row, marks in enumerate([] if scored is None else scored.read_many(starts.tolist(), stops)):
+        weights[row, : len(marks)] *= marks
     real = (spans[:, 2] - spans[:, 0]).astype(np.int32)
     return {"inputs": text[:, :-1], "targets": text[:, 1:], "weights": weights, "real": real}
 

@@ -15,11 +15,11 @@ from seqjax.errors import UserError, suggest
 from seqjax.layers.stack import unstack_blocks
 from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
-from seqjax.parallel.mesh import replicated
+from seqjax.parallel.mesh import replicated, shard_count
 from seqjax.tasks.task import Params
 from seqjax.text.tokenizer import Tokenizer
 
-_ROWS_PER_BATCH = 16
+_ROWS_PER_DEVICE = 16
 
 
 class DecodingOptions(TypedDict, total=False):
@@ -74,6 +74,10 @@ class GPTStepper:
     def __init__(self, model: GPT, params: Params, mesh: Mesh):
         self.context = model.model.context
         self._model, self._mesh = model, mesh
+        # A power of four, as decoding's batches are.
+        self.batch_rows = _ROWS_PER_DEVICE * 4 ** (
+            (shard_count(mesh, "batch").bit_length() - 1) // 2
+        )
         self._params = jax.jit(unstack_blocks)(params)
         outputs = (replicated(mesh), None)
         self._read = jax.jit(self._read_all, static_argnums=3, out_shardings=outputs)
@@ -127,8 +131,8 @@ class TextGenerator:
     ) -> Iterator[tuple[int, str]]:
         """Each numbered prompt's whole continuation, in batches of similar length."""
         order = sorted(prompts, key=lambda number: len(prompts[number]))
-        for first in range(0, len(order), _ROWS_PER_BATCH):
-            numbers = order[first : first + _ROWS_PER_BATCH]
+        for first in range(0, len(order), self._stepper.batch_rows):
+            numbers = order[first : first + self._stepper.batch_rows]
             texts = [""] * len(numbers)
             for row, piece in self.continuations([prompts[n] for n in numbers], decoding, numbers):
                 texts[row] += piece

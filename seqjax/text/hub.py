@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.errors import UserError
 
 
@@ -16,8 +16,10 @@ def is_hub_id(name: str) -> bool:
 
 def download(hub_id: str, patterns: Sequence[str]) -> files.Path:
     """The cached folder that holds the repository's files matching `patterns`."""
-    import huggingface_hub
+    import huggingface_hub.utils
 
+    if not console.shows_bars():
+        huggingface_hub.utils.disable_progress_bars()
     try:
         return files.Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns)))
     except Exception as error:  # Which classes it raises depends on the hub's HTTP client.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from seqjax import console
 from seqjax.data.loader import load
 from seqjax.errors import Preempted, SeqjaxError
+from seqjax.parallel import hosts
 from seqjax.storage.checkpoints import CheckpointWriter
 from seqjax.tasks.task import Params
 from seqjax.training.reporting import Reporter
@@ -34,7 +35,9 @@ def run_updates(
             state, outcome = trainer.update(state, batch, step, rate)
             reporter.expect(step, rate, outcome)
 
-            last, stop_signal = step == steps.stop, stop.signal
+            if not hosts.is_alone():
+                reporter.catch_up()  # Asking the others waits for this update anyway.
+            last, stop_signal = step == steps.stop, hosts.largest(stop.signal)
             validating = validate is not None and (last or _is_due(step, every.eval_every))
             logging = last or validating or _is_due(step, every.log_every)
             saving = _is_due(step, every.checkpoint_every)
@@ -44,6 +47,7 @@ def run_updates(
                 min(2, every.max_skipped) if last else every.max_skipped
             ):
                 reporter.log({})
+                checkpoints.close()
                 raise _diverged(reporter.skipped_in_a_row, checkpoints.latest_step)
 
             with reporter.paused():
@@ -56,6 +60,7 @@ def run_updates(
             routine = (saving or checkpoints.is_best(rank)) and not reporter.skipped_in_a_row
             if routine or last or stop_signal:
                 with reporter.paused():
+                    reporter.publish()
                     checkpoints.save(step, reporter.tokens, rank, state.params, state.optimizer)
             if stop_signal and not last:
                 checkpoints.close()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from seqjax import console
-from seqjax.storage.metrics_log import Metrics
+from seqjax.storage.metrics_log import Metrics, MetricsLog
 from seqjax.training.step import Outcome
 
 
@@ -19,17 +19,12 @@ class Reporter:
         tokens: int,
         mfu_per_token: float | None,
         show: Callable[[int, str], None],
-        record: Callable[[Metrics], None],
+        log: MetricsLog | None,
     ):
         """`mfu_per_token` is the share of the devices' peak that one token per second uses."""
         self.tokens, self.skipped_in_a_row = tokens, 0
         self.last: Metrics = {}
-        self._steps, self._mfu_per_token, self._show, self._record = (
-            steps,
-            mfu_per_token,
-            show,
-            record,
-        )
+        self._steps, self._mfu_per_token, self._show, self._log = steps, mfu_per_token, show, log
         self._pending: collections.deque[tuple[int, float, Outcome]] = collections.deque()
         self._skipped = 0
         self._started = self._mark = time.monotonic()
@@ -67,15 +62,20 @@ class Reporter:
         self.last |= {f"valid_{name}": value for name, value in validation.items()}
         if self._skipped:
             self.last["skipped"] = self._skipped
-        self._record(self.last)
+        if self._log:
+            self._log.write(self.last)
         if validation or not console.shows_bars():
             scores = "".join(
                 f"  valid {name} {value:.4f}"
                 for name, value in validation.items()
-                if isinstance(value, float)
+                if name.endswith(("loss", "bits_per_byte"))
             )
             console.say(self._status() + scores)
         self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()
+
+    def publish(self) -> None:
+        if self._log:
+            self._log.publish()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

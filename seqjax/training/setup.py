@@ -10,8 +10,8 @@ from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.schema import Config
 from seqjax.config.validation import validate
-from seqjax.data.preparation import Request, prepare
-from seqjax.data.prepared import Prepared, Split, is_prepared, open_if_prepared
+from seqjax.data.preparation import Request, prepare, settings_of
+from seqjax.data.prepared import Prepared, open_if_prepared
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
 from seqjax.storage.checkpoints import list_checkpoints
@@ -20,8 +20,9 @@ from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks import TASKS
 from seqjax.text.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
 from seqjax.text.tokenizer import Tokenizer
+from seqjax.training.datasets import Datasets, Folders
 
-# These may differ from the model that a run starts from. Its other settings fix the weights' meaning.
+# These may differ from the model that a run starts from. The others fix its weights' meaning.
 _OWN_MODEL_KEYS = (
     "model.dropout",
     "model.attention_dropout",
@@ -44,12 +45,11 @@ class Job:
     init: str | None
 
 
-def establish(job: Job) -> dict[str, str]:
-    """Writes what the folder lacks, and returns the prepared folders for `open_splits`."""
+def establish(job: Job) -> Folders:
+    """Writes what the folder lacks, and returns where the prepared data is."""
     folder = job.folder
-    run_folder.claim(folder)
     resuming = bool(list_checkpoints(folder))  # Without a checkpoint there is nothing to lose.
-    config, tokenizer, owner = job.config, None, job.init or str(folder)
+    config, tokenizer = job.config, None
     if job.init:
         # A run that resumes has its own copy of all this, and may outlive its starting model.
         start = Description.read(folder, RUN_FILE) if resuming else open_model(job.init).description
@@ -60,40 +60,21 @@ def establish(job: Job) -> dict[str, str]:
     if resuming:
         run_folder.require_same_config(folder, config)
 
-    train = _prepared(job, config, tokenizer, "data", job.data or _builtin_text(job), job.valid)
-    if job.init and tokenizer:
-        train.require_tokenizer(tokenizer, owner)
-    folders = {"train": str(train.folder)}
-    if job.valid and not (train.folder == folder / "data" and not is_prepared(job.valid[0])):
-        valid = _prepared(job, config, train.tokenizer, "valid", job.valid, None)
-        valid.require_tokenizer(train.tokenizer, str(train.folder))
-        folders["valid"] = str(valid.folder)
+    train, valid = _prepare_data(job, config, tokenizer)
+    owner = job.init
+    if not (owner and tokenizer):
+        owner, tokenizer = str(train[0].folder), train[0].tokenizer
+    for prepared in (*train, *valid):
+        prepared.require_tokenizer(tokenizer, owner)
+    folders = {"train": [str(p.folder) for p in train], "valid": [str(p.folder) for p in valid]}
 
-    inputs = {f"{name} data": _identify(split) for name, split in open_splits(folders).items()}
-    inputs |= {"tokenizer": train.tokenizer.fingerprint} | (
-        {"--init": job.init} if job.init else {}
-    )
+    datasets = Datasets(folders, config)
+    inputs = datasets.identify() | {"tokenizer": tokenizer.fingerprint}
+    inputs |= {"--init": job.init} if job.init else {}
     if resuming:
         run_folder.require_same_inputs(folder, inputs)
-    Description(config, train.tokenizer, train.manifest["facts"]).write(
-        folder, RUN_FILE, inputs=inputs
-    )
+    Description(config, tokenizer, datasets.facts()).write(folder, RUN_FILE, inputs=inputs)
     return folders
-
-
-def open_splits(folders: dict[str, str]) -> dict[str, Split]:
-    """The split "train" and, if there is any, "valid"."""
-    train = Prepared(folders["train"])
-    splits = {"train": train.split("train")}
-    if "valid" in folders:
-        splits["valid"] = Prepared(folders["valid"]).held_out()
-    elif train.has("valid"):
-        splits["valid"] = train.split("valid")
-    return splits
-
-
-def _identify(split: Split) -> str:
-    return "{records:,} records, {tokens:,} tokens ({fingerprint})".format(**split.summary())
 
 
 def _inherit(job: Job, start: Config) -> Config:
@@ -112,44 +93,46 @@ def _inherit(job: Job, start: Config) -> Config:
         console.notice(f"the architecture and the tokenizer are those of {job.init}.")
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
     if "batch.length" not in job.chosen:
-        # Rows stay as long as the config planned them, if the model can read that much.
+        # Rows stay as long as the config planned them, if the model and the budget allow.
         length = min(job.config.row_length, start.model.context, job.config.batch.tokens)
         inherited["batch.length"] = 0 if length == start.model.context else length
     return values.update(job.config, inherited)
 
 
-def _prepared(
-    job: Job,
-    config: Config,
-    tokenizer: Tokenizer | None,
-    name: str,
-    paths: Sequence[str],
-    valid: Sequence[str] | None,
-) -> Prepared:
-    """Opens `paths` if they are prepared, or else prepares them under the run folder."""
-    if prepared := open_if_prepared(paths):
-        if name == "data":
-            _require_settings_hold(job, prepared)
-        return prepared
-    data = config.data
-    raw_valid = valid if valid and not is_prepared(valid[0]) else ()
-    if valid is None or (valid and not raw_valid):
-        data = dataclasses.replace(data, valid_fraction=0)
-    codec = TASKS[config.task].codec
-    request = Request(config.task, codec, data, config.seed, paths, raw_valid, tokenizer)
-    return prepare(request, job.folder / name)
+def _prepare_data(
+    job: Job, config: Config, tokenizer: Tokenizer | None
+) -> tuple[list[Prepared], list[Prepared]]:
+    """The training sets, and the sets of --valid that are not among them. Raw files are prepared."""
+
+    def request(paths: Sequence[str], **changes: Any) -> Request:
+        data = dataclasses.replace(config.data, **changes)
+        return Request(config.task, TASKS[config.task].codec, data, config.seed, paths)
+
+    train, valid = open_if_prepared(job.data), open_if_prepared(job.valid)
+    for prepared in train:
+        _require_settings_hold(job, prepared)
+    if not train:
+        raw = request(job.data or _builtin_text(job), **({"valid_fraction": 0} if valid else {}))
+        raw = dataclasses.replace(raw, valid=() if valid else job.valid, tokenizer=tokenizer)
+        train = [prepare(raw, job.folder / "data")]
+    elif job.valid and not valid:
+        raw = dataclasses.replace(
+            request(job.valid, valid_fraction=0), tokenizer=train[0].tokenizer
+        )
+        valid = [prepare(raw, job.folder / "valid")]
+    return train, valid
 
 
 def _require_settings_hold(job: Job, prepared: Prepared) -> None:
-    """A data setting cannot act on data that is prepared already."""
-    ours, settings = values.as_flat(job.config), prepared.manifest["settings"]
-    for key in sorted(job.chosen):
-        section, _, name = key.partition(".")
-        if key == "data.tokenizer" and ours[key] not in TRAINED_KINDS:
-            prepared.require_tokenizer(open_tokenizer(ours[key]), ours[key])
-        elif section == "data" and name != "builtin" and settings.get(name) != ours[key]:
+    """A setting for raw files cannot act on data that is prepared already."""
+    for name, value in settings_of(job.config.data).items():
+        if f"data.{name}" not in job.chosen:
+            continue
+        if name == "tokenizer" and value not in TRAINED_KINDS:
+            prepared.require_tokenizer(open_tokenizer(value), value)
+        elif prepared.manifest["settings"].get(name) != value:
             raise UserError(
-                f"{key}={ours[key]!r} cannot apply: {prepared.folder} is prepared already.\n"
+                f"data.{name}={value!r} cannot apply: {prepared.folder} is prepared already.\n"
                 "Leave it out, or give the raw files."
             )
 
@@ -157,8 +140,11 @@ def _require_settings_hold(job: Job, prepared: Prepared) -> None:
 def _builtin_text(job: Job) -> list[str]:
     from pydoc_data.topics import topics
 
-    path = job.folder / "pydoc.jsonl"
+    # Raw files must be local, though the run may not be.
+    folder = files.cache_folder() if files.is_remote(job.folder) else job.folder
+    path = folder / "pydoc.jsonl"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         documents = dict.fromkeys(text for _, text in sorted(topics.items()))
         files.write_whole(path, *(f"{json.dumps({'text': text})}\n".encode() for text in documents))
     console.notice("no --data was given, so this trains on Python's own help topics.")

@@ -35,7 +35,9 @@ def test_each_epoch_and_seed_has_its_own_order(windows):
 
 
 def test_any_batch_of_nine_billion_tokens_is_found_directly():
-    first, again = (WindowPlan(9 * 10**9, Shape(480, 1024), 7)[599_999].items for _ in range(2))
+    first, again = (
+        WindowPlan(9 * 10**9, Shape(480, 1024), 7)[599_999].items[:, 0] for _ in range(2)
+    )
     assert first.tolist() == again.tolist()
     assert len(set(first)) == 480 and first.max() > 2**32
 

@@ -5,17 +5,15 @@ import signal
 
 import pytest
 
-from tests.support import TINY, assert_same_run, flags, kept_steps, start, wait_for
+from tests.support import TINY, assert_same_run, flags, kept_steps, lines_in, start, wait_for
 
 # The corpus has about ten batches, so every stop and resume crosses the end of an epoch.
 SETTINGS = TINY | {"model.dropout": 0.1, "train.steps": 300, "train.checkpoint_every": 30}
 
 
 @pytest.fixture(scope="module")
-def command(corpus, tmp_path_factory):
-    config = tmp_path_factory.mktemp("config") / "empty.py"
-    config.write_text("def get_config(): return {}")
-    return ["train", config, "--data", corpus, *flags(SETTINGS), "--out"]
+def command(corpus, empty_config):
+    return ["train", empty_config, "--data", corpus, *flags(SETTINGS), "--out"]
 
 
 def finish(*arguments, **options):
@@ -23,11 +21,6 @@ def finish(*arguments, **options):
     errors = process.communicate()[1]
     assert "Traceback" not in errors, errors
     return process.returncode, errors
-
-
-def lines_in(run):
-    path = run / "metrics.jsonl"
-    return path.read_text().count("\n") if path.exists() else 0
 
 
 def test_a_run_stopped_in_every_way_ends_bit_identical(command, tmp_path):

@@ -1,0 +1,102 @@
+"""A run's data: one prepared set or a weighted mixture, and what each is validated on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from seqjax.config.schema import Config
+from seqjax.data.mixtures import mix
+from seqjax.data.plans import Batches
+from seqjax.data.prepared import Prepared, Split
+from seqjax.data.records import Facts
+from seqjax.errors import UserError
+from seqjax.tasks.task import Params, Task
+from seqjax.training.scoring import Scorer, validation_scope
+
+Folders = dict[str, list[str]]
+"""The prepared folders under "train" and "valid". Without any "valid", each set has its own."""
+
+
+class Datasets:
+    def __init__(self, folders: Folders, config: Config):
+        train, valid = (_by_name(folders[role], config) for role in ("train", "valid"))
+        self.train = {name: prepared.split("train") for name, prepared in train.items()}
+        self.valid = {name: prepared.held_out() for name, prepared in valid.items()} or {
+            name: prepared.split("valid")
+            for name, prepared in train.items()
+            if prepared.has("valid")
+        }
+        self.weights = _weights(config.data.weights, self.train)
+        self._valid_weights = dict.fromkeys(self.valid, 1.0) if valid else self.weights
+
+    def identify(self) -> dict[str, str]:
+        """A line for each set that changes with its contents, but not with its place."""
+        return {
+            f"{role} data{f' {number}' if len(splits) > 1 else ''}": (
+                "{records:,} records, {tokens:,} tokens ({fingerprint})".format(**split.summary())
+            )
+            for role, splits in (("train", self.train), ("valid", self.valid))
+            for number, split in enumerate(splits.values(), 1)
+        }
+
+    def facts(self) -> Facts:
+        """Where sets differ, a fact that is set outweighs one that is not, and then the first."""
+        merged: dict[str, Any] = {}
+        for split in self.train.values():
+            merged |= {name: merged.get(name) or value for name, value in split.facts.items()}
+        return merged
+
+    def describe(self) -> str:
+        def count(splits: dict[str, Split]) -> str:
+            return " + ".join(f"{split.summary()['tokens']:,}" for split in splits.values()) or "no"
+
+        shares = ", ".join(f"{name} {weight:.1%}" for name, weight in self.weights.items())
+        mixture = f" (mixed as {shares})" if len(self.train) > 1 else ""
+        return f"{count(self.train)} training tokens{mixture}, {count(self.valid)} held out"
+
+    def batches(self, task: Task) -> Batches:
+        parts = [task.training_batches(split) for split in self.train.values()]
+        return parts[0] if len(parts) == 1 else mix(parts, list(self.weights.values()))
+
+    def validator(self, task: Task, mesh: Mesh) -> Callable[[Params], dict[str, float]] | None:
+        """With several sets it gives "NAME_loss" and so on, and their weighted mean as "loss"."""
+        scope = validation_scope(task.config, mesh)
+        scorers = {
+            name: Scorer(task, task.scoring(split, scope), mesh)
+            for name, split in self.valid.items()
+        }
+        if len(scorers) < 2 and (len(self.train) == 1 or not scorers):
+            return next(iter(scorers.values()), None)
+
+        def validate(params: Params) -> dict[str, float]:
+            found = {name: scorer(params) for name, scorer in scorers.items()}
+            weights = {name: self._valid_weights[name] for name in found}
+            mean = sum(found[name]["loss"] * w for name, w in weights.items()) / sum(
+                weights.values()
+            )
+            return {"loss": mean} | {f"{n}_{key}": v for n in found for key, v in found[n].items()}
+
+        return validate
+
+
+def _by_name(folders: list[str], config: Config) -> dict[str, Prepared]:
+    sets = [Prepared(folder, config.performance.data_cache_gib) for folder in folders]
+    named = {prepared.folder.name: prepared for prepared in sets}
+    if len(named) < len(sets):
+        raise UserError(
+            f"a set goes by its folder's name, so these must differ: {', '.join(folders)}."
+        )
+    return named
+
+
+def _weights(setting: str, splits: dict[str, Split]) -> dict[str, float]:
+    given = [float(split.summary()["tokens"]) for split in splits.values()]
+    if setting:
+        given = [float(weight) for weight in setting.split(",")]
+        if len(given) != len(splits):
+            raise UserError(
+                f"data.weights has {len(given)} weight(s) for {len(splits)} data set(s).\n"
+                "Prepare each set by itself, and give --data a folder for each weight."
+            )
+    return {name: weight / sum(given) for name, weight in zip(splits, given, strict=True)}

@@ -1,0 +1,130 @@
+"""Real processes that form one job over loopback."""
+
+import json
+import signal
+import socket
+
+import pytest
+
+import seqjax
+from tests.support import TINY, flags, kept_steps, lines_in, logged, start, wait_for
+
+SETTINGS = TINY | {"train.steps": 120, "optimizer.learning_rate": 1e-3}
+
+
+@pytest.fixture
+def job():
+    """Starts a process for each list of arguments. Any that outlive the test are ended."""
+    started = []
+
+    def launch(*commands, processes=None, devices=1, join_seconds=120):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        env = {
+            "SEQJAX_COORDINATOR": address,
+            "SEQJAX_PROCESSES": str(processes or len(commands)),
+            "SEQJAX_JOIN_SECONDS": str(join_seconds),
+            "JAX_NUM_CPU_DEVICES": str(devices),
+        }
+        ours = [
+            start(*command, env=env | {"SEQJAX_PROCESS_ID": str(number)})
+            for number, command in enumerate(commands)
+            if command
+        ]
+        started.extend(ours)
+        return ours
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def ends(processes):
+    """The statuses, outputs and error outputs."""
+    results = [(*process.communicate(timeout=400), process.returncode) for process in processes]
+    outputs, errors, statuses = zip(*results, strict=True)
+    return list(statuses), outputs, errors
+
+
+@pytest.fixture
+def train(corpus, tmp_path, empty_config):
+    return ["train", empty_config, "--data", corpus, "--out", tmp_path / "run", *flags(SETTINGS)]
+
+
+def test_two_hosts_match_one_save_together_and_resume_on_one(job, train, corpus, tmp_path):
+    run = tmp_path / "run"
+    command = [*train, "--config.mesh.fsdp=2", "--config.batch.accumulate=2"]
+    processes = job(command, command, devices=2)
+    wait_for(lambda: lines_in(run) >= 20, processes[0])
+    processes[1].send_signal(signal.SIGTERM)
+    statuses, _, errors = ends(processes)
+    assert statuses == [75, 75], errors
+    assert kept_steps(run) == [lines_in(run)] and lines_in(run) < 120
+    assert all(f"saved at step {lines_in(run)}." in text for text in errors)
+    assert "kernels:" in errors[0] and "kernels:" not in errors[1]
+
+    seqjax.train(SETTINGS, data=corpus, out=run)
+    seqjax.train(SETTINGS, data=corpus, out=tmp_path / "alone")
+    assert logged(run, "loss") == pytest.approx(logged(tmp_path / "alone", "loss"), abs=1e-3)
+    assert logged(run, "tokens") == logged(tmp_path / "alone", "tokens")
+
+
+@pytest.mark.parametrize("count", [5, 1])
+def test_two_hosts_count_each_example_once(job, trained, corpus, count):
+    command = ["eval", trained, "--data", corpus, "--limit", count, "--json"]
+    statuses, outputs, errors = ends(job(command, command))
+    assert (statuses, outputs[1]) == ([0, 0], ""), errors
+    alone = seqjax.load(trained).evaluate(corpus, limit=count)
+    assert json.loads(outputs[0]) == pytest.approx(alone, rel=1e-5) and alone["examples"] == count
+
+
+def test_two_hosts_predict_what_one_does(job, trained, tmp_path):
+    prompts = ["the c", "", "a dog ", "under", "on a m", "tr"]
+    (tmp_path / "in.txt").write_text("\n".join(prompts))
+    command = ["predict", trained, "--input", tmp_path / "in.txt", "--max-new-tokens", 6]
+    statuses, outputs, errors = ends(job(command, command))
+    assert (statuses, outputs[1]) == ([0, 0], ""), errors
+    alone = seqjax.load(trained).predict(prompts, max_new_tokens=6)
+    assert outputs[0].splitlines() == [text.strip() for text in alone]
+
+
+def test_hosts_that_disagree_are_told_the_difference(job, train):
+    statuses, _, errors = ends(job(train, [*train, "--config.seed=1"]))
+    assert statuses == [2, 2]
+    assert "seed: 0 on process 0, 1 on process 1" in errors[0] and "disagree" in errors[1]
+
+
+def test_a_folder_that_is_not_shared_is_refused(job, train, tmp_path):
+    statuses, _, errors = ends(job(train, [*train, "--out", tmp_path / "elsewhere"]))
+    assert statuses == [2, 2] and "a folder that all hosts share" in errors[0]
+
+
+@pytest.mark.parametrize("fault", ["exception", "death"])
+def test_one_failure_ends_every_host_with_its_cause(job, train, tmp_path, fault):
+    command = [
+        *train,
+        "--config.train.steps=1000000",
+        "--config.train.checkpoint_every=0",
+        "--config.train.eval_every=0",
+    ]
+    processes = job(command, command)
+    wait_for(lambda: lines_in(tmp_path / "run") >= 2, processes[0])
+    if fault == "death":
+        processes[1].kill()
+    else:  # Only process 0 writes the log, so only it fails.
+        (tmp_path / "run").rename(tmp_path / "gone")
+    statuses, _, errors = ends(processes)
+    assert 0 not in statuses
+    if fault == "death":
+        assert "another process died" in errors[0] or "heartbeat" in errors[0]
+    else:
+        assert all("process 0: FileNotFoundError" in text for text in errors)
+
+
+def test_a_missing_host_or_coordinator_is_reported(job, train):
+    waiting = job(train, None, join_seconds=3) + job(None, train, join_seconds=3)
+    statuses, _, errors = ends(waiting)
+    assert statuses == [1, 1]
+    assert "not all 2 processes joined" in errors[0] and "could not be reached" in errors[1]
