@@ -1,38 +1,18 @@
 """What is known about the devices, and the cache of programs compiled for them."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import psutil
 
 from seqjax import files
-
-
-class Chip(NamedTuple):
-    kind: str
-    """How JAX's device_kind starts."""
-    peak_flops: float
-    """Dense bfloat16, from the maker's data sheet."""
-    memory_gib: float
-
-
-CHIPS = {
-    "v4": Chip("TPU v4", 275e12, 32),
-    "v5e": Chip("TPU v5 lite", 197e12, 16),
-    "v5p": Chip("TPU v5", 459e12, 95),
-    "v6e": Chip("TPU v6 lite", 918e12, 32),
-    "a100": Chip("NVIDIA A100", 312e12, 40),
-    "a100-80gb": Chip("NVIDIA A100-SXM4-80GB", 312e12, 80),
-    "h100": Chip("NVIDIA H100 80GB HBM3", 989e12, 80),
-    "h100-pcie": Chip("NVIDIA H100 PCIe", 756e12, 80),
-    "h200": Chip("NVIDIA H200", 989e12, 131),
-}
+from seqjax.config.hardware import chip_of
 
 
 def peak_flops(device: Any) -> float | None:
-    matches = [chip for chip in CHIPS.values() if device.device_kind.startswith(chip.kind)]
-    return max(matches, key=lambda chip: len(chip.kind)).peak_flops if matches else None
+    chip = chip_of(device.device_kind)
+    return chip.peak_flops if chip else None
 
 
 def memory_bytes(device: Any) -> int | None:

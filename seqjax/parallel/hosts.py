@@ -159,9 +159,9 @@ def _look_up(key: str) -> str | None:
 
 def _keep_stdout_for_results() -> None:
     """Gloo and NCCL print to descriptor 1, so Python's stream moves and that one joins stderr."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    if (stream := sys.__stdout__) and stream is sys.stdout:
+        stream.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=stream.encoding)
         os.dup2(2, 1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from seqjax.config.schema import MeshConfig
 from seqjax.config.validation import divisors
@@ -101,7 +101,7 @@ def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec(*logical_axes)) if is_partitioned() else x
 
 
-def place(boxed: Any, mesh: Mesh) -> Any:
+def place(boxed: Any, mesh: Mesh | AbstractMesh) -> Any:
     """Abstract parameters with logical axis names, as ShapeDtypeStructs with shardings."""
 
     def one(path: Any, box: Any) -> jax.ShapeDtypeStruct:

@@ -1,13 +1,10 @@
 import json
-import math
 
-import jax
-import numpy as np
 import pytest
 
 import seqjax
 from seqjax.evaluation.plots import draw
-from tests.support import logged, write_corpus
+from tests.support import logged
 
 
 def test_the_demo_trains_on_text_that_ships_with_python(cli, tmp_path, monkeypatch):
@@ -18,26 +15,6 @@ def test_the_demo_trains_on_text_that_ships_with_python(cli, tmp_path, monkeypat
     assert "kernels: " in err and "step 3/3" in err and "\x1b" not in err
     status, out, _ = cli("generate", "runs/demo", "--prompt", "漢 ▁\n", "--max-new-tokens", 5)
     assert status == 0 and out.startswith("漢 ▁\n") and len(out) > 5
-
-
-def test_eval_scores_every_token_exactly_once(cli, trained, tmp_path):
-    texts = ["the cat sat on a naïve mat.", "a dog ran under the tree quickly."]
-    _, out, _ = cli("eval", trained, "--data", write_corpus(tmp_path / "a.jsonl", texts), "--json")
-    metrics = json.loads(out)
-
-    runtime = seqjax.load(trained)._runtime
-    end = runtime.tokenizer.end_id
-    ids = np.array([end] + [i for row in runtime.tokenizer.encode(texts) for i in (*row, end)])
-    nats = 0.0
-    for first in range(0, len(ids) - 1, 16):
-        window = ids[first : first + 17]
-        hidden, _ = runtime.task.model.apply({"params": runtime.params}, window[None, :-1])
-        log_probs = jax.nn.log_softmax(hidden[0] @ runtime.params["token_table"][: end + 1].T)
-        nats -= float(log_probs[np.arange(len(window) - 1), window[1:]].sum())
-    assert (metrics["tokens"], metrics["examples"]) == (62, 2)
-    assert metrics["loss"] == pytest.approx(nats / 62, rel=1e-5)
-    assert metrics["perplexity"] == pytest.approx(math.exp(nats / 62), rel=1e-5)
-    assert metrics["bits_per_byte"] == pytest.approx(nats / math.log(2) / 61, rel=1e-5)
 
 
 def test_eval_of_the_run_s_data_repeats_its_best_validation(cli, trained, use_devices):

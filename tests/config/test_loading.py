@@ -1,6 +1,9 @@
+import pathlib
+
 import pytest
 
 from seqjax.config.loading import load_config, preset_names
+from seqjax.config.reference import reference
 from seqjax.config.validation import validate
 from seqjax.errors import UserError
 
@@ -65,3 +68,8 @@ def test_a_config_file_can_build_on_a_preset(tmp_path):
     path.write_text(head + "  c.model.layer = 7\n  return c\n")
     with pytest.raises(UserError, match=r"(?s)mine.py, line 4.*layers"):
         load_config(path, {})
+
+
+def test_the_config_reference_is_up_to_date():
+    page = pathlib.Path(__file__).parents[2] / "docs" / "config.md"
+    assert page.read_text(encoding="utf-8").strip() == reference()

@@ -1,0 +1,72 @@
+"""Compares seqjax with transformers: token ids, float32 logits and 32 greedy tokens.
+
+python benchmarks/parity.py --peer PYTHON_WITH_TORCH [MODEL...]
+
+A MODEL that seqjax wrote is exported with --format hf first. The exit status is 1 on a mismatch.
+"""
+
+import argparse
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+
+import jax
+import numpy as np
+
+from seqjax import files
+from seqjax.decoding.generation import Generation
+from seqjax.decoding.sampling import Sampling
+from seqjax.evaluation.runtime import open_runtime
+from seqjax.storage.exports import write_export
+from seqjax.tasks.lm_generation import GPTStepper
+from seqjax.text.characters import CharacterTokenizer
+
+MODELS = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+PROMPT = "The first thing we do,\nlet's "
+AWKWARD = "a\n\n  b\t１０🙂▁漢 naïve   1234567"
+
+
+def compare(name: str, peer: str, scratch: pathlib.Path) -> bool:
+    runtime, theirs = open_runtime(name, {"precision.compute": "float32"}), name
+    if (pathlib.Path(name) / "tokenizer").is_dir():
+        theirs = str(scratch / "export")
+        write_export(runtime.stored.description, lambda: runtime.params, files.Path(theirs), True)
+    texts = [PROMPT] if isinstance(runtime.tokenizer, CharacterTokenizer) else [PROMPT, AWKWARD]
+    (scratch / "texts.json").write_text(json.dumps(texts))
+    script = pathlib.Path(__file__).with_name("peer.py")
+    subprocess.run([peer, script, theirs, scratch / "texts.json", scratch / "out.npz"], check=True)
+    expected = np.load(scratch / "out.npz")
+
+    ids = [runtime.prompter.ids(text, "") for text in texts]
+    same_ids = ids == [expected[f"ids_{n}"].tolist() for n in range(len(texts))]
+    if len(expected["chat"]):
+        same_ids &= runtime.prompter.ids([("user", PROMPT)], "") == expected["chat"].tolist()
+    model = runtime.task.model
+    hidden, _ = jax.jit(model.forward)(runtime.params, expected["tokens"][None])
+    table = np.asarray(model.output_table(runtime.params))[: runtime.tokenizer.size]
+    error = np.abs(np.asarray(hidden[0]) @ table.T - expected["logits"]).max()
+    stepper = GPTStepper(model, runtime.params, runtime.mesh)
+    generation = Generation(stepper, ids[:1], 32, Sampling(temperature=0), 0, [0])
+    while generation.active:
+        generation.step()
+    same_text = generation.rows[0] == expected["tokens"].tolist()
+    print(f"{name}: same ids {same_ids}, logits within {error:.1e}, same greedy tokens {same_text}")
+    return same_ids and same_text and error < 1e-3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--peer", required=True, help="a Python that has torch and transformers")
+    options = parser.parse_args()
+    agreed = []
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            agreed.append(compare(name, options.peer, pathlib.Path(scratch)))
+    sys.exit(not all(agreed))
+
+
+if __name__ == "__main__":
+    main()

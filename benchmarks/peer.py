@@ -1,0 +1,35 @@
+"""What transformers computes, for parity.py. It runs in an environment that has torch."""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import transformers
+
+
+def main(name: str, texts_file: str, out: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    if report["missing_keys"] or report["mismatched_keys"]:
+        sys.exit(f"transformers did not find its weights: {report}")
+    with open(texts_file) as file:
+        prompt, *others = json.load(file)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    chat = []
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": prompt}]
+        chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    with torch.no_grad():
+        tokens = ids
+        for _ in range(32):  # By hand, so that an end token does not cut the comparison short.
+            tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], 1)
+        logits = model(tokens).logits[0]
+    encoded = {f"ids_{n}": tokenizer(text).input_ids for n, text in enumerate([prompt, *others])}
+    np.savez(out, logits=logits.numpy(), tokens=tokens[0].numpy(), chat=chat, **encoded)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

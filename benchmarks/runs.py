@@ -1,0 +1,60 @@
+"""Starting small real runs and comparing what they leave behind, for the scripts beside this."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+SEQJAX = (sys.executable, "-m", "seqjax")
+SMALL = (
+    "--config.model.layers=2",
+    "--config.model.width=64",
+    "--config.model.context=32",
+    "--config.batch.tokens=256",
+    "--config.train.log_every=1",
+    "--config.precision.compute=float32",
+)
+
+_DIGEST = """
+import hashlib, sys, jax, numpy
+from seqjax.evaluation.runtime import open_runtime
+leaves = jax.tree.leaves(open_runtime(sys.argv[1], {}).params)
+print(hashlib.sha256(b"".join(numpy.asarray(leaf).tobytes() for leaf in leaves)).hexdigest())
+"""
+
+
+def start_hosts(
+    arguments: Sequence[str], hosts: int, devices: int = 1
+) -> list[subprocess.Popen[str]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    if hosts > 1:
+        shared |= {"SEQJAX_COORDINATOR": coordinator, "SEQJAX_PROCESSES": str(hosts)}
+    return [
+        subprocess.Popen(
+            [*SEQJAX, *arguments],
+            env=os.environ | shared | {"SEQJAX_PROCESS_ID": str(number)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for number in range(hosts)
+    ]
+
+
+def run_hosts(arguments: Sequence[str], hosts: int = 1, devices: int = 1) -> None:
+    for process in start_hosts(arguments, hosts, devices):
+        errors = process.communicate()[1]
+        if process.returncode:
+            sys.exit(f"seqjax {arguments[0]} ended with status {process.returncode}:\n{errors}")
+
+
+def weights_digest(checkpoint: str) -> str:
+    return subprocess.check_output([sys.executable, "-c", _DIGEST, checkpoint], text=True).strip()
+
+
+def losses(metrics_text: str) -> list[float]:
+    return [json.loads(line)["loss"] for line in metrics_text.split("\n")[:-1]]

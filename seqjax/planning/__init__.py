@@ -1,0 +1,1 @@
+"""`plan`: what a run needs, worked out without its hardware."""

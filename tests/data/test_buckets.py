@@ -1,0 +1,91 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqjax.data.buckets import BucketPlan, choose_bounds
+from seqjax.data.mixtures import mix
+from seqjax.data.plans import Batches, Shape, WindowPlan
+from seqjax.data.remote import BlockCache
+
+LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=80).map(np.array)
+
+
+def epoch(plan, number):
+    return [plan[number * plan.epoch_steps + step] for step in range(plan.epoch_steps)]
+
+
+@given(LENGTHS, st.integers(50, 300), st.integers(1, 4), st.integers(0, 2))
+def test_each_example_comes_once_per_epoch_within_the_budget(lengths, budget, most, number):
+    plan = BucketPlan(np.arange(len(lengths)), lengths, budget, 50, most, seed=0)
+    batches = epoch(plan, number)
+    assert sorted(np.concatenate([items for items, _ in batches])) == list(range(len(lengths)))
+    for items, (rows, length) in batches:
+        assert 0 < len(items) <= rows and rows * length <= budget and lengths[items].max() <= length
+    assert {shape for _, shape in batches} == set(plan.shapes) and len(plan.shapes) <= most
+
+
+@given(LENGTHS)
+def test_no_other_bounds_need_fewer_batches(lengths):
+    def batches(bounds):
+        counts = np.bincount(np.searchsorted(bounds, lengths), minlength=len(bounds))
+        return sum(-(-count // (100 // bound)) for count, bound in zip(counts, bounds, strict=True))
+
+    others = [[*lower, 50] for lower in itertools.combinations(range(8, 50, 8), 2)]
+    assert batches(choose_bounds(lengths, 100, 50, 3)) <= min(map(batches, others))
+
+
+def test_each_epoch_has_new_batches_and_can_be_entered_anywhere():
+    def plan():
+        return BucketPlan(np.arange(200), np.arange(200) % 40 + 1, 160, 40, 3, seed=0)
+
+    first, second = ([frozenset(items) for items, _ in epoch(plan(), n)] for n in (0, 1))
+    assert not set(first) & set(second)
+    assert frozenset(plan()[len(first) + 3].items) == second[3]
+
+
+def labelled(plan, label):
+    return Batches(plan, lambda items, _: {"set": np.full(len(items), label), "start": items[:, 0]})
+
+
+def test_a_mixture_shares_each_batch_and_keeps_each_set_s_order():
+    plans = [WindowPlan(tokens, Shape(8, 4), 0) for tokens in (40, 4000)]
+    mixed = mix([labelled(plan, n) for n, plan in enumerate(plans)], [0.75, 0.25])
+    batches = [mixed.fill(mixed.plan[step].items, 4) for step in range(10)]
+    assert all(batch["set"].sum() == 2 for batch in batches)
+    for number, plan in enumerate(plans):
+        starts = np.concatenate([batch["start"][batch["set"] == number] for batch in batches])
+        assert starts.tolist() == [plan.start(n) for n in range(len(starts))]
+    half = mixed.fill(mixed.plan[3].items[4:], 4)  # What the second of two hosts reads.
+    assert half["start"].tolist() == batches[3]["start"][4:].tolist()
+
+
+def test_bucketed_sets_take_turns_by_weight():
+    examples = BucketPlan(np.zeros((9, 3), int), np.arange(1, 10), 32, 16, 2, 0)
+    mixed = mix([labelled(WindowPlan(99, Shape(2, 16), 0), 0), labelled(examples, 1)], [0.2, 0.8])
+    sets = [set(mixed.fill(mixed.plan[step].items, 16)["set"]) for step in range(100)]
+    assert (sets.count({0}), sets.count({1})) == (20, 80)
+
+
+@pytest.mark.parametrize("blocks", [2, 100])
+def test_remote_reads_fetch_little_and_the_cache_is_bounded(tmp_path, monkeypatch, blocks):
+    from fsspec.implementations.local import LocalFileSystem
+
+    data = np.random.default_rng(0).bytes(200_000)
+    (tmp_path / "shard").write_bytes(data)
+    fetched, cat_file = [], LocalFileSystem.cat_file
+
+    def counting(self, path, start, end):
+        fetched.append(end - start)
+        return cat_file(self, path, start, end)
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", counting)
+    cache = BlockCache(blocks * 2**14)
+    for start, size in [(0, 10), (16_000, 1000), (199_990, 10), (5, 5), (16_380, 8)]:
+        assert (
+            cache.read(f"file://{tmp_path}/shard", "v1", start, size) == data[start : start + size]
+        )
+    assert fetched == [2**14] * (3 if blocks == 100 else 5)
+    assert cache._file.seek(0, 2) <= blocks * 2**14

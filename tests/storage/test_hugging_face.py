@@ -1,0 +1,183 @@
+"""That these maps agree with transformers itself is checked by benchmarks/parity.py."""
+
+import io
+import json
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import seqjax
+from seqjax import files
+from seqjax.errors import UserError
+from seqjax.storage.exports import write_export
+from seqjax.storage.run_folder import Description
+from seqjax.text.characters import CharacterTokenizer
+from seqjax.text.conversion import as_tokenizer_json
+from seqjax.text.sentence_piece import SentencePieceTokenizer
+from tests.support import MODERN, assert_close, make_task, random_params, sentences
+
+LLAMA = MODERN | {"model.qk_norm": False, "model.rotary_base": 500.0}
+TOKENIZER = CharacterTokenizer.of("abcdefg \n")
+TOKENS = np.arange(9)[None]
+
+
+def export(settings, folder):
+    """Writes random weights in Hugging Face's format, and returns their logits."""
+    task = make_task(settings, TOKENIZER.size)
+    params = random_params(task)
+    write_export(Description(task.config, TOKENIZER, {}), lambda: params, files.Path(folder), True)
+    return logits(task, params)
+
+
+def logits(task, params):
+    hidden, _ = jax.jit(task.model.forward)(params, TOKENS)
+    return hidden @ task.model.output_table(params)[: TOKENIZER.size].T
+
+
+def loaded_logits(folder, **overrides):
+    runtime = seqjax.load(folder, overrides={"precision.compute": "float32"} | overrides)._runtime
+    return logits(runtime.task, runtime.params)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, export(LLAMA, folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "shape"),
+    [
+        ({}, "transformer.h.1.attn.c_attn.weight", (32, 96)),
+        (
+            {"model.bias": False, "model.tie_embeddings": False},
+            "transformer.h.0.mlp.c_fc.bias",
+            (128,),
+        ),
+        (LLAMA, "model.layers.1.self_attn.k_proj.weight", (16, 32)),
+        (
+            LLAMA | {"model.bias": True, "model.tie_embeddings": True},
+            "model.embed_tokens.weight",
+            (10, 32),
+        ),
+    ],
+)
+def test_export_then_import_changes_nothing(tmp_path, settings, name, shape):
+    expected = export(settings, tmp_path)
+    assert safetensors.numpy.load_file(tmp_path / "model.safetensors")[name].shape == shape
+    assert_close(loaded_logits(tmp_path), expected, 1e-6)
+
+
+def test_sharded_bfloat16_files_without_a_prefix_load_onto_a_mesh(llama, tmp_path, use_devices):
+    folder = shutil.copytree(llama[0], tmp_path / "model")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    tensors = {k.removeprefix("model."): v.astype(ml_dtypes.bfloat16) for k, v in tensors.items()}
+    where = {name: f"model-{n % 2}.safetensors" for n, name in enumerate(tensors)}
+    for file in set(where.values()):
+        safetensors.numpy.save_file(
+            {k: v for k, v in tensors.items() if where[k] == file}, folder / file
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+    use_devices(4)
+    assert_close(loaded_logits(folder, mesh={"fsdp": 2, "tensor": 2}), llama[1], 3e-2)
+    table = seqjax.load(folder, overrides={"mesh.fsdp": 4})._params["token_table"]
+    assert table.addressable_shards[0].data.shape == (128, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        (
+            {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
+            "rope_scaling.rope_type is 'llama3'",
+        ),
+        ({"rope_scaling": {"type": "linear"}}, "rope_scaling.rope_type is 'linear'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"mlp_bias": True}, "mlp_bias is True.*attention_bias"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "evil.Model"}}, "auto_map"),
+        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
+        ({"num_hidden_layers": 1}, r"does not have, such as model\.layers\.1\."),
+        ({"intermediate_size": 64}, r"gate_proj.weight .* shape \[128, 32\].* \[64, 32\]"),
+        ({"vocab_size": 9}, "ids up to 9.*only 9 rows"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(llama, tmp_path, change, message):
+    config = shutil.copytree(llama[0], tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        seqjax.load(config.parent)
+
+
+def test_the_newer_spelling_of_the_rotary_base_is_honoured(llama, tmp_path):
+    path = shutil.copytree(llama[0], tmp_path / "model") / "config.json"
+    config = json.loads(path.read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    path.write_text(json.dumps(config))
+    assert_close(loaded_logits(path.parent), llama[1], 1e-6)
+
+
+def test_damaged_pickled_and_unreachable_weights_are_explained(llama, tmp_path):
+    weights = shutil.copytree(llama[0], tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"model\.safetensors is missing or damaged"):
+        seqjax.load(weights.parent)
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(UserError, match="never loads pickled"):
+        seqjax.load(weights.parent)
+    with pytest.raises(UserError, match="could not be fetched"):
+        seqjax.load("nobody/nothing")
+
+
+def test_a_block_without_a_counterpart_is_refused_by_setting(tmp_path):
+    with pytest.raises(UserError, match=r"llama has no model\.qk_norm=True\n"):
+        export(MODERN, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", ["seqjax", "hf"])
+def test_an_export_stands_alone_and_is_never_overwritten(cli, trained, corpus, tmp_path, form):
+    run, out = shutil.copytree(trained, tmp_path / "run"), tmp_path / "out"
+    assert cli("export", run, "--out", out, "--format", form)[0] == 0
+    shutil.rmtree(run)
+    assert seqjax.load(out).evaluate(corpus) == pytest.approx(seqjax.load(trained).evaluate(corpus))
+    assert not list(out.glob(".*")) and not list(out.rglob("*optimizer*"))
+    status, _, errors = cli("export", trained, "--out", out)
+    assert status == 2 and "is not empty" in errors
+
+
+@pytest.fixture(scope="module")
+def converted():
+    tokenizer = SentencePieceTokenizer.train(["\n  ".join(sentences(200))], 330)
+    return tokenizer, as_tokenizer_json(tokenizer)
+
+
+@given(st.text() | st.text("the cat\n▁ "))
+@example("a\n\n  b\t１０🙂▁漢 </s>")
+def test_sentencepiece_gives_the_same_ids_as_tokenizer_json(converted, text):
+    ours, theirs = (tokenizer.encode([text])[0].tolist() for tokenizer in converted)
+    assert ours == theirs and converted[1].decode(ours) == text
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_sentencepiece_model_with_default_settings_converts_too(kind):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(99)),
+        model_writer=model,
+        vocab_size=32,
+        model_type=kind,
+        minloglevel=2,
+    )
+    tokenizer = SentencePieceTokenizer(model.getvalue())
+    texts = [" the  ｃat sat. ", *sentences(5, seed=1)]
+    np.testing.assert_equal(as_tokenizer_json(tokenizer).encode(texts), tokenizer.encode(texts))
