@@ -85,7 +85,8 @@ def main() -> None:
             peaks.append(peak)
             bare = bare_rate(out / "tokenizer/tokenizer.model", texts)
             print(
-                f"{megabytes} MB: {seconds:.1f} s, peak {peak} MiB, {characters / seconds / bare:.0%} "
+                f"{megabytes} MB: {seconds:.1f} s, peak {peak} MiB, "
+                f"{characters / seconds / bare:.0%} "
                 f"of the bare tokenizer's {bare / 1e6:.1f}M characters/s"
             )
         print(f"peak memory ratio {peaks[1] / peaks[0]:.2f}")

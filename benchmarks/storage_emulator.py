@@ -100,7 +100,7 @@ def main() -> None:
     ]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen([options.emulator, *serve]) as emulator,
+        subprocess.Popen([options.emulator, *serve], stderr=subprocess.DEVNULL) as emulator,
     ):
         try:
             while emulator.poll() is None and socket.socket().connect_ex(("127.0.0.1", PORT)):

@@ -1,4 +1,4 @@
-"""The shape and recipe of Llama 2 7B, for a v5e-256. Its 9,000 updates are four epochs of OpenWebText."""
+"""The shape of Llama 2 7B, for a v5e-256: about four epochs of OpenWebText."""
 
 from ml_collections import ConfigDict
 

@@ -56,7 +56,8 @@ def parse_machine(name: str) -> Machine:
     chip = CHIPS.get(parts[2]) if parts else None
     if not (parts and chip) or bool(parts[3]) == bool(chip.generation):
         raise UserError(
-            f'the device "{name}" is not known. Name GPUs as h100 or 8xh100, a TPU slice as v5e-16, '
+            f'the device "{name}" is not known. Name GPUs as h100 or 8xh100, '
+            "a TPU slice as v5e-16, "
             f"and several slices as 2xv5e-256.\nThe chips are: {', '.join(CHIPS)}."
         )
     copies, family = int(parts[1] or 1), parts[2]

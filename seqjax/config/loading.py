@@ -37,7 +37,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
 
 
 def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
-    """Sets the user's own keys. Where one contradicts an inherited key, the inherited one yields."""
+    """Sets the user's own keys. An inherited key that contradicts one of them yields."""
     overrides = values.flatten(overrides)
     config = values.update(config, overrides)
     for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):

@@ -34,8 +34,8 @@ def validate_data(data: DataConfig, chosen: Collection[str], has_valid: bool) ->
     """`chosen` are the keys that the user set, which must not go without effect."""
     if "data.vocab_size" in chosen and data.tokenizer != "sentencepiece":
         raise UserError(
-            f'the vocabulary size cannot be set for the tokenizer "{data.tokenizer}", which has its '
-            "own.\nLeave out --vocab-size (data.vocab_size)."
+            f'the vocabulary size cannot be set for the tokenizer "{data.tokenizer}", which '
+            "has its own.\nLeave out --vocab-size (data.vocab_size)."
         )
     if "data.valid_fraction" in chosen and data.valid_fraction > 0 and has_valid:
         raise UserError("data.valid_fraction has no effect with --valid. Give one of the two.")

@@ -57,7 +57,7 @@ def single_pass(
 
 
 def _evened(count: int, budget: int, length: int) -> Shape:
-    """Spreads a bucket over its batches. A nearly empty last one would cost as much as a full one."""
+    """Spreads a bucket over its batches. A nearly empty one would cost as much as a full one."""
     batches = -(-count // (budget // length))
     return Shape(-(-count // batches), length)
 

@@ -60,7 +60,8 @@ def _separated(lines: Iterable[tuple[str, str]], separator: str) -> Iterator[Rec
         elif line.strip():
             raise UserError(
                 f'{where}: expected "question {separator} answer", as on other lines, but found no '
-                f"{separator}.\nMend the line or, if this is plain text, add --config.data.separator="
+                f"{separator}.\nMend the line or, if this is plain text, add "
+                "--config.data.separator="
             )
 
 

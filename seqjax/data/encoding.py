@@ -70,7 +70,7 @@ def write_shards(
 def _groups(
     records: Iterable[tuple[str, Record]], to_skip: dict[str, int], size: int
 ) -> Iterator[Group]:
-    """Each split's records in groups. A shard is whole groups, so a rerun cuts at the same places."""
+    """Each split's records in groups. A shard is whole groups, so a rerun cuts alike."""
     groups: dict[str, list[Record]] = collections.defaultdict(list)
     sizes: collections.Counter[str] = collections.Counter()
     for split, record in records:

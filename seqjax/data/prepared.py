@@ -62,7 +62,7 @@ class Prepared:
         self._cache = shared_cache(cache_gib) if files.is_remote(path) else None
         if not (self.folder / MANIFEST).exists():
             raise UserError(
-                f"{self.folder} is only partly prepared. Run the same `seqjax prepare` to finish it."
+                f"{self.folder} is only partly prepared. Run the same `seqjax prepare` again."
             )
         self.manifest = files.read_json(self.folder / MANIFEST)
         files.check_format(self.manifest, FORMAT_VERSION, self.folder / MANIFEST)
@@ -76,7 +76,8 @@ class Prepared:
     def require_tokenizer(self, tokenizer: Tokenizer, owner: str) -> None:
         if tokenizer.fingerprint != self.manifest["tokenizer"]:
             raise UserError(
-                f"{self.folder} was prepared with another tokenizer ({self.manifest['vocab_size']:,} "
+                f"{self.folder} was prepared with another tokenizer "
+                f"({self.manifest['vocab_size']:,} "
                 f"tokens, fingerprint {self.manifest['tokenizer']}) than that of {owner} "
                 f"({tokenizer.size:,} tokens, fingerprint {tokenizer.fingerprint}).\n"
                 f"Give the raw files instead, or prepare them again with --tokenizer {owner}."

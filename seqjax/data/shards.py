@@ -47,7 +47,7 @@ def pack(name: str, arrays: Sequence[np.ndarray], records: Sequence[Record], lim
 
 
 class ShardWriter:
-    """Gathers one split's next shard in memory. `shards` are those finished, and it adds to them."""
+    """Gathers a split's next shard in memory, and adds it to the finished `shards`."""
 
     def __init__(self, folder: files.Path, split: str, shards: list[Shard]):
         self._folder, self._split, self._shards = folder, split, shards

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 
 from seqjax import console
-from seqjax.data.records import Record
+from seqjax.data.records import PAIR, TEXT, Record
 from seqjax.errors import UserError
 
 SAMPLE_CHARACTERS = 10_000_000
@@ -32,7 +32,8 @@ class Survey:
                     digest.update(f"{name} {len(text)} {record.ends} ".encode())
                     digest.update(_utf8(text, record.where))
                     if with_alphabet:
-                        self.alphabet.update(text)
+                        # A chat's roles become text too, in the form "role: text".
+                        self.alphabet.update(text, "" if name in TEXT + PAIR else f"{name}: \n")
                 size = record.size
                 document_size = size if record.starts else document_size + size
                 self.longest = max(self.longest, document_size)

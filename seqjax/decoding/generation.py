@@ -10,13 +10,13 @@ from seqjax.decoding.sampling import Sampling, choose
 
 
 class Stepper(Protocol):
-    """A model as decoding sees it. Both calls return next-token logits [batch, vocab] and a cache."""
+    """A model as decoding sees it. Reading gives next-token logits [batch, vocab] and a cache."""
 
     @property
     def context(self) -> int: ...
 
     def read(self, tokens: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[jax.Array, Any]:
-        """Reads tokens [batch, length], padded on the right, into a cache of `capacity` positions."""
+        """Reads tokens [batch, length], padded on the right, into a cache of size `capacity`."""
 
     def advance(
         self, cache: Any, tokens: np.ndarray, positions: np.ndarray

@@ -90,7 +90,8 @@ def _hellaswag_question(where: str, row: dict[str, Any]) -> Question:
         raise UserError(f'{where}: "endings" must be a list of texts.')
     if not (label.isdecimal() and int(label) < len(endings)):
         raise UserError(
-            f'{where}: "label" must be the number of an ending, from 0, but is {row.get("label")!r}.'
+            f'{where}: "label" must be the number of an ending, from 0, but is '
+            f"{row.get('label')!r}."
             "\nHellaSwag's test file has no labels: use its validation file."
         )
     return Question(

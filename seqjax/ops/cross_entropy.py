@@ -96,7 +96,7 @@ def _pick(scores: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def _chunks(kernels: Kernels, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """[batch, length, ...] as [chunks, batch, part, ...]. The length is cut, as no mesh splits it."""
+    """[batch, length, ...] as [chunks, batch, part, ...]. No mesh axis splits the length."""
     batch, length = arrays[0].shape[:2]
     fewest = min(length, -(-local_size(batch, "batch") * length // kernels.loss_chunk))
     count = min(range(fewest, 2 * fewest), key=lambda count: -length % count)

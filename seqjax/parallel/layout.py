@@ -37,8 +37,8 @@ class BatchLayout:
         if empty := -rows % unit:
             console.notice(
                 f"{rows} rows do not divide among {self.shards} device(s) × {self.accumulate} "
-                f"micro-batch(es), so each update computes {empty} empty row(s) too. A batch.tokens "
-                f"that is a multiple of {unit * length:,} would divide."
+                f"micro-batch(es), so each update computes {empty} empty row(s) too. A "
+                f"batch.tokens that is a multiple of {unit * length:,} would divide."
             )
 
 

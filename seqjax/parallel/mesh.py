@@ -50,7 +50,7 @@ def within_slice(sizes: tuple[int, ...], slices: int) -> tuple[int, ...]:
     if data % slices:
         raise UserError(
             f"only mesh.data can span TPU slices, but it is {data} and there are {slices} slices.\n"
-            f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, or another multiple of {slices}."
+            f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, for example."
         )
     return (data // slices, *others)
 

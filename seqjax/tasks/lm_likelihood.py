@@ -68,7 +68,7 @@ class LikelihoodScorer:
         return [Likelihood(float(t), bool(g)) for t, g in zip(totals, greedy, strict=True)]
 
     def _rows(self, query: Query) -> list[tuple[list[int], int]]:
-        """Each row's tokens, and how many at its end are scored. A row reads all the past it can."""
+        """Each row's tokens, and how many at its end are scored. It reads all the past it can."""
         text, rows = [*query.context, *query.target], []
         if query.target:
             bounds = np.array([len(query.context)]), np.array([len(text)])

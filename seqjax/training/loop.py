@@ -56,7 +56,7 @@ def run_updates(
                 reporter.log(validation)
 
             rank = trainer.task.rank(validation) if validation else None
-            # While updates are being skipped the weights are suspect, and must not push out good ones.
+            # Weights that give skipped updates are suspect, and must not push out good ones.
             routine = (saving or checkpoints.is_best(rank)) and not reporter.skipped_in_a_row
             if routine or last or stop_signal:
                 with reporter.paused():

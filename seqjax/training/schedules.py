@@ -1,4 +1,4 @@
-"""The learning rate of each update. It is computed on the host, so a new length compiles nothing."""
+"""The learning rate of each update. The host computes it, so a new length compiles nothing."""
 
 import math
 

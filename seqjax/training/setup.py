@@ -102,7 +102,7 @@ def _inherit(job: Job, start: Config) -> Config:
 def _prepare_data(
     job: Job, config: Config, tokenizer: Tokenizer | None
 ) -> tuple[list[Prepared], list[Prepared]]:
-    """The training sets, and the sets of --valid that are not among them. Raw files are prepared."""
+    """The training sets, and any separate sets for --valid. Raw files are prepared."""
 
     def request(paths: Sequence[str], **changes: Any) -> Request:
         data = dataclasses.replace(config.data, **changes)

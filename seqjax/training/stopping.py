@@ -6,7 +6,7 @@ from typing import Any, Self
 
 
 class StopRequest:
-    """Inside `with`, `signal` becomes the number of the first signal. A second Ctrl-C stops at once."""
+    """Inside `with`, `signal` is the first signal's number. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal = 0

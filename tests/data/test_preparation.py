@@ -106,7 +106,7 @@ def test_other_data_is_never_overwritten(tmp_path):
 
 
 def test_the_input_streams(tmp_path, monkeypatch):
-    """What is held at once is bounded by the sample, group and shard sizes, even for one document."""
+    """The sample, group and shard sizes bound what is held, even for one document."""
     monkeypatch.setattr(survey, "SAMPLE_CHARACTERS", 100_000)
     monkeypatch.setattr(encoding, "_GROUP_CHARACTERS", 100_000)
     settings = {"data.tokenizer": "char", "data.shard_characters": 300_000}

@@ -45,8 +45,8 @@ def scored_parts(folder):
     records = []
     for ids, marks in zip(*columns, strict=True):
         words = ["$" if i == tokenizer.end_id else tokenizer.decode([i]) for i in ids]
-        marked = (f"[{word}]" if mark else word for word, mark in zip(words, marks, strict=True))
-        records.append("".join(marked).replace("][", ""))
+        marked = (f"<{word}>" if mark else word for word, mark in zip(words, marks, strict=True))
+        records.append("".join(marked).replace("><", ""))
     return records
 
 
@@ -76,7 +76,7 @@ def test_only_completions_are_scored(tmp_path):
     (tmp_path / "in/b.txt").write_text("why[SEP] so\r\n\r\n")
     settings = {"data.separator": "[SEP]", "data.tokenizer": "char"}
     seqjax.prepare(tmp_path / "in", tmp_path / "out", overrides=settings)
-    assert scored_parts(tmp_path / "out") == ["q\n[a$]", "$[doc$]", "why [SEP][ so$]"]
+    assert scored_parts(tmp_path / "out") == ["q\n<a$>", "$<doc$>", "why [SEP]< so$>"]
 
 
 def test_chats_go_through_the_model_s_template_and_only_replies_are_scored(
@@ -93,7 +93,7 @@ def test_chats_go_through_the_model_s_template_and_only_replies_are_scored(
         tmp_path / "a.jsonl", [{"messages": [{"role": r, "content": c} for r, c in turns]}]
     )
     seqjax.prepare(data, tmp_path / "out", tokenizer=chat_tokenizer)
-    assert scored_parts(tmp_path / "out") == ["systemyo$userhi$assistant[yo$]userhi$assistant[hi$]"]
+    assert scored_parts(tmp_path / "out") == ["systemyo$userhi$assistant<yo$>userhi$assistant<hi$>"]
 
 
 def test_a_user_cannot_spell_a_special_token_nor_a_template_leave_its_sandbox(chat_tokenizer):
