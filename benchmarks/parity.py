@@ -46,14 +46,20 @@ def compare(name: str, peer: str, scratch: pathlib.Path) -> bool:
     model = runtime.task.model
     hidden, _ = jax.jit(model.forward)(runtime.params, expected["tokens"][None])
     table = np.asarray(model.output_table(runtime.params))[: runtime.tokenizer.size]
-    error = np.abs(np.asarray(hidden[0]) @ table.T - expected["logits"]).max()
+    errors = np.abs(np.asarray(hidden[0]) @ table.T - expected["logits"]).max(1)
+    # At a rare position float32 itself is off by more than 1e-3, for each side in its own way.
+    their_rounding = np.abs(expected["logits"] - expected["exact"]).max(1)
     stepper = GPTStepper(model, runtime.params, runtime.mesh)
     generation = Generation(stepper, ids[:1], 32, Sampling(temperature=0), 0, [0])
     while generation.active:
         generation.step()
     same_text = generation.rows[0] == expected["tokens"].tolist()
-    print(f"{name}: same ids {same_ids}, logits within {error:.1e}, same greedy tokens {same_text}")
-    return same_ids and same_text and error < 1e-3
+    print(
+        f"{name}: same ids {same_ids}, same greedy tokens {same_text}, logits within "
+        f"{errors.max():.1e} ({(errors < 1e-3).sum()} of {len(errors)} positions within 1e-3); "
+        f"transformers is within {their_rounding.max():.1e} of its own float64"
+    )
+    return same_ids and same_text and bool((errors < 1e-3 + 2 * their_rounding).all())
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What transformers computes, for parity.py. It runs in an environment that has torch."""
 
 import json
+import os
 import sys
 
 import numpy as np
@@ -9,7 +10,10 @@ import transformers
 
 
 def main(name: str, texts_file: str, out: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # For a hub model, transformers 5 may swap in its own pre-tokenizer: SmolLM2 loses its rule for
+    # digits. seqjax follows tokenizer.json, and so does the generic class.
+    loader = transformers.AutoTokenizer if os.path.isdir(name) else transformers.PreTrainedTokenizerFast
+    tokenizer = loader.from_pretrained(name)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
     )
@@ -27,8 +31,9 @@ def main(name: str, texts_file: str, out: str) -> None:
         for _ in range(32):  # By hand, so that an end token does not cut the comparison short.
             tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], 1)
         logits = model(tokens).logits[0]
+        exact = model.double()(tokens).logits[0]
     encoded = {f"ids_{n}": tokenizer(text).input_ids for n, text in enumerate([prompt, *others])}
-    np.savez(out, logits=logits.numpy(), tokens=tokens[0].numpy(), chat=chat, **encoded)
+    np.savez(out, logits=logits.numpy(), exact=exact.numpy(), tokens=tokens[0].numpy(), chat=chat, **encoded)
 
 
 if __name__ == "__main__":
