@@ -25,4 +25,5 @@ def test_every_package_is_installed_and_all_are_inside_seqjax():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     found = {".".join(p.parent.relative_to(ROOT).parts) for p in ROOT.glob("seqjax/**/__init__.py")}
-    assert set(setup["options"]["packages"].split()) == found | {"seqjax.configs", "seqjax.launch"}
+    beside = {"seqjax.configs", "seqjax.launch", "seqjax.launch.tpu"}
+    assert set(setup["options"]["packages"].split()) == found | beside

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from seqjax.cli import evaluate, export, generate, plan, plot, predict, prepare, train
+from seqjax.cli import evaluate, export, generate, launch, plan, plot, predict, prepare, train
 from seqjax.cli.options import Parser, split_overrides
 from seqjax.config.cluster import cluster_from_environment
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": predict,
     "export": export,
     "plan": plan,
+    "launch": launch,
     "plot": plot,
 }
 _ON_MANY_HOSTS = ("train", "eval", "predict")

@@ -1,0 +1,65 @@
+"""From how each process ended to how the job ended."""
+
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
+
+SIGNALLED = 128
+"""A shell reports death by a signal as this plus the signal's number."""
+TERMINATED = SIGNALLED + signal.SIGTERM
+
+_OUTCOMES: dict[int, Exit] = {
+    Exit.FINISHED: Exit.FINISHED,
+    Exit.USER_ERROR: Exit.USER_ERROR,
+    Exit.INTERRUPTED: Exit.INTERRUPTED,
+    Exit.PREEMPTED: Exit.PREEMPTED,
+    TERMINATED: Exit.PREEMPTED,  # Before training begins there is nothing to save.
+}
+
+
+class Ending(NamedTuple):
+    who: str
+    status: int
+    time: float
+
+    @property
+    def outcome(self) -> Exit:
+        return _OUTCOMES.get(self.status, Exit.FAILED)
+
+    def describe(self) -> str:
+        if self.outcome == Exit.FINISHED:
+            return "the job finished"
+        if self.outcome == Exit.USER_ERROR:
+            return f"{self.who} found a mistake in the job, and its output says which"
+        if self.outcome == Exit.PREEMPTED:
+            return f"{self.who} stopped on SIGTERM"
+        if self.status - SIGNALLED in list(signal.Signals):
+            name = signal.Signals(self.status - SIGNALLED).name
+            hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
+            return f"{self.who} was ended by {name}{hint}"
+        return f"{self.who} failed with exit status {self.status}"
+
+
+def first_cause(endings: Iterable[Ending]) -> Ending:
+    """The ending that explains the others.
+
+    Time alone would mislead: a process that loses its peer can fail before the peer is gone.
+    """
+    order = [Exit.USER_ERROR, Exit.INTERRUPTED, Exit.PREEMPTED, Exit.FAILED, Exit.FINISHED]
+
+    def rank(ending: Ending) -> tuple[int, bool, float]:
+        is_killed = ending.status > SIGNALLED and ending.status != SIGNALLED + signal.SIGABRT
+        return order.index(ending.outcome), not is_killed, ending.time
+
+    return min(endings, key=rank)
+
+
+def conclude(outcome: int, message: str) -> None:
+    """Ends the launcher with the job's own exit status."""
+    if outcome == Exit.INTERRUPTED:
+        raise KeyboardInterrupt
+    if outcome != Exit.FINISHED:
+        errors: dict[int, type[SeqjaxError]] = {e.status: e for e in (UserError, Preempted)}
+        raise errors.get(outcome, SeqjaxError)(message)

@@ -1,0 +1,135 @@
+"""Several processes on this machine: stand-ins for hosts, or one process per GPU."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from seqjax import console
+from seqjax.config import cluster
+from seqjax.errors import Exit, UserError
+
+from . import shell
+from .endings import SIGNALLED, TERMINATED, Ending, conclude, first_cause
+from .job import Job
+
+_GRACE_SECONDS = 35.0
+"""Processes follow a failed one within 30 seconds, unless they are still waiting to meet it."""
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(job: Job, processes: int, devices_per_process: int, dry_run: bool = False) -> None:
+    if processes > 1:
+        job.check_cooperates()
+    job.check_mesh(processes * devices_per_process)
+    _check_gpus(processes * devices_per_process)
+    coordinator = f"127.0.0.1:{_free_port()}"
+    places = [_place(coordinator, processes, i, devices_per_process) for i in range(processes)]
+    if dry_run:
+        for place in places:
+            print(shell.join([*(f"{key}={value}" for key, value in place.items()), *job.command]))
+        return
+    cause = first_cause(_run(job.command, places))
+    remedy = " The same command continues." if cause.outcome == Exit.PREEMPTED else ""
+    conclude(cause.outcome, f"{cause.describe()}.{remedy}")
+
+
+def _place(coordinator: str, processes: int, index: int, devices: int) -> dict[str, str]:
+    return {
+        cluster.COORDINATOR: coordinator,
+        cluster.PROCESSES: str(processes),
+        cluster.PROCESS_ID: str(index),
+        # Each backend reads its own setting, so there is no need to know which will run.
+        cluster.LOCAL_DEVICES: ",".join(str(index * devices + i) for i in range(devices)),
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_COORDINATOR_BIND_ADDRESS": coordinator,  # Otherwise it listens to the whole network.
+    }
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _check_gpus(wanted: int) -> None:
+    has_plugin = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not (has_plugin and shutil.which("nvidia-smi")):
+        return
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        found = len([name for name in visible.split(",") if name not in ("", "-1")])
+    else:
+        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
+        found = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    if 0 < found < wanted:
+        raise UserError(
+            f"the processes need {wanted} GPUs in all, but this machine shows {found}. "
+            "Ask for fewer, or set JAX_PLATFORMS=cpu to rehearse on CPU devices."
+        )
+
+
+def _run(command: Sequence[str], places: Sequence[dict[str, str]]) -> list[Ending]:
+    children: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
+    }
+    try:
+        for place in places:
+            children.append(
+                subprocess.Popen(
+                    command,
+                    env=os.environ | place,
+                    stdin=subprocess.DEVNULL if children else None,
+                    # Else Ctrl-C would arrive twice, and the second means "do not save".
+                    start_new_session=True,
+                    preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+                )
+            )
+        return _watch(children, received)
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _end_with_parent() -> None:
+    """Has the kernel send SIGTERM if the launcher is killed, so that no process trains unseen."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+
+
+def _watch(children: Sequence[subprocess.Popen[bytes]], received: list[int]) -> list[Ending]:
+    """Passes signals on until all have ended, or until some outstay a failure."""
+    running = dict(enumerate(children))
+    endings: list[Ending] = []
+    deadline = float("inf")
+    while running:
+        time.sleep(0.02)
+        while received:
+            number = signal.SIGINT if received.pop(0) == signal.SIGINT else signal.SIGTERM
+            for child in running.values():
+                child.send_signal(number)
+        for index, child in list(running.items()):
+            if (code := child.poll()) is None:
+                continue
+            del running[index]
+            status = code if code >= 0 else SIGNALLED - code
+            endings.append(Ending(f"process {index}", status, time.monotonic()))
+            if status == TERMINATED:  # It never joined, so the others cannot know.
+                received.append(signal.SIGTERM)
+            if status not in (Exit.FINISHED, Exit.PREEMPTED):  # A save may take any time.
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if running and time.monotonic() > deadline:
+            console.notice(f"killing the processes that remain: {', '.join(map(str, running))}.")
+            break
+    return endings

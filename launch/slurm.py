@@ -1,0 +1,155 @@
+"""A batch script that saves on Slurm's warning signal and requeues itself."""
+
+import os
+import pathlib
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seqjax import console
+from seqjax.errors import SeqjaxError, UserError
+
+from . import shell
+from .job import Job, check_name
+
+_SUBMIT = ("sbatch", "--parsable")
+_SUBMIT_SECONDS = 120
+_EARLY_SECONDS = 60
+"""How much earlier than asked Slurm may send the warning."""
+_UNSUPPORTED = ("--array", "--chdir", "--no-requeue", "--ntasks", "--wrap")
+
+
+@dataclass(frozen=True)
+class Allocation:
+    name: str = "seqjax"
+    nodes: int = 1
+    processes_per_node: int = 1
+    gpus_per_process: int = 0
+    time: str | None = None
+    save_seconds: int = 180
+    max_restarts: int = 20
+    flags: Sequence[str] = ()
+
+
+def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
+    script = batch_script(job, allocation)
+    if dry_run:
+        console.say(f"`{shell.join(_SUBMIT)}` would be given this script:")
+        print(script, end="")
+        return
+    shell.require_program("sbatch", "Launch from a login node of the Slurm cluster.")
+    if not os.access(".", os.W_OK):
+        raise UserError(
+            f"the job's log goes to {os.getcwd()}, which is read-only. Start elsewhere."
+        )
+    number = _submit(script)
+    print(number, flush=True)
+    stem = f"{allocation.name}-{number}"
+    pathlib.Path(f"{stem}.sbatch").write_text(script, "utf-8")
+    log = "" if _names(allocation.flags) & {"--output"} else f" Its output goes to {stem}.log."
+    console.say(f"Submitted {stem}.sbatch.{log} To stop it: scancel {number}")
+
+
+def batch_script(job: Job, allocation: Allocation) -> str:
+    check_name(allocation.name)
+    _check_time(allocation.time, allocation.save_seconds)
+    processes = allocation.nodes * allocation.processes_per_node
+    if processes > 1:
+        job.check_cooperates()
+    if allocation.gpus_per_process:
+        job.check_mesh(processes * allocation.gpus_per_process)
+    own = [
+        f"--job-name={allocation.name}",
+        f"--nodes={allocation.nodes}",
+        f"--ntasks-per-node={allocation.processes_per_node}",
+        f"--signal=TERM@{allocation.save_seconds}",
+        "--requeue",
+        "--open-mode=append",
+    ]
+    if allocation.time:
+        own.append(f"--time={allocation.time}")
+    _check_flags(allocation.flags, _names(own) | {"--time", *_UNSUPPORTED})
+    given = _names(allocation.flags)
+    if "--output" not in given:
+        own.append("--output=%x-%j.log")
+    if allocation.gpus_per_process and not given & {"--gres", "--gpus-per-node"}:
+        # Not --gpus-per-task, which hides a task's neighbours from NCCL.
+        own.append(f"--gpus-per-node={allocation.gpus_per_process * allocation.processes_per_node}")
+    return shell.fill(
+        "job.sbatch",
+        directives="\n".join(_directive(flag) for flag in (*own, *allocation.flags)),
+        directory=shell.quote(os.getcwd()),
+        gpus=allocation.gpus_per_process,
+        max_restarts=allocation.max_restarts,
+        command=shell.join(job.command),
+    )
+
+
+def _names(flags: Sequence[str]) -> set[str]:
+    return {flag.partition("=")[0] for flag in flags}
+
+
+def _check_flags(flags: Sequence[str], taken: set[str]) -> None:
+    for flag in flags:
+        if not (re.fullmatch(r"--[a-z][-a-z]*(=.+)?", flag) and flag.isprintable()):
+            raise UserError(
+                f"--sbatch-flag takes one long flag on one line, but got {flag!r}. "
+                "Write it as in --sbatch-flag=--partition=gpu."
+            )
+    if clashes := sorted(_names(flags) & taken):
+        raise UserError(
+            f"--sbatch-flag cannot pass {clashes[0]}, which the launcher decides. "
+            "See `seqjax launch slurm --help` for its own flags."
+        )
+
+
+def _directive(flag: str) -> str:
+    """sbatch, not a shell, reads these lines. It knows double quotes and backslashes."""
+    name, _, value = flag.partition("=")
+    if re.search(r"""[\s"'\\#]""", value):
+        escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+        flag = f'{name}="{escaped}"'
+    return f"#SBATCH {flag}"
+
+
+def _check_time(time: str | None, save_seconds: int) -> None:
+    if save_seconds > 65535:
+        raise UserError("Slurm warns at most 65535 seconds ahead. Lower --save-seconds.")
+    if time is None:
+        return
+    match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time)
+    if not match:
+        raise UserError(f'--time "{time}" is not a Slurm time. Write 90, 4:00:00 or 2-00:00:00.')
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(p * u for p, u in zip(parts, units, strict=False))
+    if 0 < seconds <= save_seconds + _EARLY_SECONDS:  # Zero means no limit.
+        raise UserError(
+            f"--time {time} leaves no time to train: the job is told to stop up to "
+            f"{save_seconds + _EARLY_SECONDS} seconds before its end. "
+            "Raise --time or lower --save-seconds."
+        )
+
+
+def _submit(script: str) -> str:
+    try:
+        result = subprocess.run(
+            _SUBMIT, input=script, capture_output=True, encoding="utf-8", timeout=_SUBMIT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise SeqjaxError(
+            f"sbatch gave no answer in {_SUBMIT_SECONDS} seconds. "
+            "The job may be queued all the same: look with `squeue --me`."
+        ) from None
+    said = result.stderr.strip()
+    if result.returncode and re.search("Unable to contact|timed out", said):
+        raise SeqjaxError(f"Slurm did not answer. Check `squeue --me`, then try again.\n{said}")
+    if result.returncode:
+        raise UserError(f"sbatch refused the job. Change the request to suit it:\n{said}")
+    if said:
+        console.say(said)
+    number = re.search(r"^([0-9]+)(;.*)?$", result.stdout, re.MULTILINE)
+    if not number:
+        raise SeqjaxError(f"sbatch named no job. Look with `squeue --me`.\n{result.stdout}")
+    return number[1]

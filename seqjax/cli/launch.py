@@ -1,0 +1,181 @@
+"""Start a seqjax command on many processes: here, on Slurm, on Cloud TPU or on GKE."""
+
+import argparse
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+from seqjax.cli.options import overrides_of, split_overrides
+from seqjax.errors import UserError
+from seqjax.launch import gke, local, slurm
+from seqjax.launch.job import Job
+from seqjax.launch.tpu import commands as tpu
+from seqjax.launch.tpu.request import Request
+
+_DEVICE = "the slice, such as v5e-16"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launchers = parser.add_subparsers(dest="launcher", required=True, metavar="LAUNCHER")
+    for name, add in {"local": _local, "slurm": _slurm, "tpu": _tpu, "gke": _gke}.items():
+        # Defaults live with the launchers, and a flag that was not given can be told apart.
+        launcher = launchers.add_parser(
+            name, help=add.__doc__, description=add.__doc__, argument_default=argparse.SUPPRESS
+        )
+        launcher.usage = "%(prog)s [options] [--dry-run] -- SEQJAX-ARGUMENTS"
+        add(launcher)
+        launcher.add_argument(
+            "--dry-run", action="store_true", default=False, help="print what would run"
+        )
+        launcher.add_argument("job", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
+
+
+def _local(parser: argparse.ArgumentParser) -> None:
+    """Run several processes on this machine."""
+    _count(parser, "--processes", "how many to start", required=True)
+    _count(parser, "--devices-per-process", "GPUs, or else CPU devices (default: 1)", default=1)
+
+
+def _slurm(parser: argparse.ArgumentParser) -> None:
+    """Submit a batch job that saves before its time limit and requeues."""
+    parser.add_argument("--name", help="of the job and its log (default: seqjax)")
+    _count(parser, "--nodes", "(default: 1)")
+    _count(parser, "--processes-per-node", "(default: 1)")
+    _count(parser, "--gpus-per-process", "(default: 0)", least=0)
+    parser.add_argument("--time", help="of one allocation, as 4:00:00 (default: the partition's)")
+    _count(parser, "--save-seconds", "when to stop, before the time limit (default: 180)")
+    _restarts(parser)
+    _flags(parser, "--sbatch-flag", "as --sbatch-flag=--partition=gpu")
+
+
+def _tpu(parser: argparse.ArgumentParser) -> None:
+    """Rent Cloud TPU slices, run on them, recreate them after preemption, and delete them."""
+    parser.add_argument("--name", required=True, help="of the launch and its TPU")
+    parser.add_argument("--project", help="the Google Cloud project")
+    parser.add_argument("--zone", help="such as us-east5-b")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--device", help=_DEVICE)
+    source.add_argument("--existing", action="store_true", help="use the TPU VM called NAME")
+    _count(parser, "--slices", "(default: 1)")
+    capacity = parser.add_mutually_exclusive_group()
+    for kind, doc in {"spot": "cheaper, but preemptible", "reserved": "from a reservation"}.items():
+        capacity.add_argument(f"--{kind}", action="store_true", help=doc)
+    _restarts(parser)
+    parser.add_argument("--setup", metavar="FILE", help="a bash script that each worker sources")
+    _flags(parser, "--gcloud-flag", "for creating, as --gcloud-flag=--network=NAME")
+    parser.add_argument("--follow", action="store_true", help="show the log until the job ends")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--status", action="store_true", help="show how the launch stands")
+    action.add_argument("--logs", action="store_true", help="print its log")
+    action.add_argument("--stop", action="store_true", help="save, and delete what it created")
+
+
+def _gke(parser: argparse.ArgumentParser) -> None:
+    """Write a JobSet manifest for TPUs on GKE, and the build folder of its image."""
+    parser.add_argument("--name", required=True, help="of the JobSet")
+    parser.add_argument("--device", required=True, help=_DEVICE)
+    parser.add_argument("--image", required=True, help="where you will push the image")
+    _count(parser, "--slices", "(default: 1)")
+    parser.add_argument("--spot", action="store_true", help="run on Spot node pools")
+    parser.add_argument("--service-account", metavar="NAME", help="for Workload Identity")
+    _restarts(parser)
+    parser.add_argument("--out", metavar="DIR", help="where to write (default: NAME-gke)")
+
+
+def _restarts(parser: argparse.ArgumentParser) -> None:
+    _count(parser, "--max-restarts", "after preemptions (default: 20)", least=0)
+
+
+def _flags(parser: argparse.ArgumentParser, flag: str, doc: str) -> None:
+    parser.add_argument(flag, dest="flags", action="append", metavar="FLAG", help=f"{doc}; repeats")
+
+
+def _count(
+    parser: argparse.ArgumentParser, flag: str, doc: str, least: int = 1, **settings: Any
+) -> None:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f'"{text}" is not a whole number of at least {least}')
+        return int(text)
+
+    parser.add_argument(flag, type=read, metavar="N", help=doc, **settings)
+
+
+def run(options: argparse.Namespace) -> None:
+    given = vars(options)
+    if options.launcher == "tpu":
+        _run_tpu(given)
+        return
+    job = _read_job(options.job)
+    if options.launcher == "local":
+        local.launch(job, options.processes, options.devices_per_process, options.dry_run)
+    elif options.launcher == "slurm":
+        slurm.launch(job, _fill(slurm.Allocation, given), options.dry_run)
+    else:
+        gke.launch(job, _fill(gke.Workload, given), given.get("out"), options.dry_run)
+
+
+def _run_tpu(given: dict[str, Any]) -> None:
+    name, dry_run, follow = given["name"], given["dry_run"], "follow" in given
+    actions: dict[str, tuple[Callable[[], None], set[str]]] = {
+        "status": (lambda: tpu.status(name), set()),
+        "logs": (lambda: tpu.logs(name, follow), {"follow"}),
+        "stop": (lambda: tpu.stop(name, dry_run), {"dry_run"}),
+    }
+    for action in actions.keys() & given.keys():
+        act, extras = actions[action]
+        used = {key for key, value in given.items() if value not in ([], {}) and value is not False}
+        if used - {"command", "launcher", "name", action, *extras}:
+            allowed = ["--name", *(f"--{extra.replace('_', '-')}" for extra in extras)]
+            raise UserError(f"--{action} goes only with {' and '.join(allowed)}.")
+        act()
+        return
+    if not ({"project", "zone"} <= given.keys() and {"device", "existing"} & given.keys()):
+        raise UserError(
+            "a launch needs --project, --zone, and either --device or --existing.\n"
+            "See `seqjax launch tpu --help`."
+        )
+    capacity = next((kind for kind in ("spot", "reserved") if kind in given), None)
+    request = _fill(Request, given | {"capacity": capacity, "flags": tuple(given.get("flags", ()))})
+    tpu.launch(_read_job(given["job"]), request, given.get("setup"), follow, dry_run)
+
+
+def _fill(settings: Any, given: dict[str, Any]) -> Any:
+    names = {field.name for field in dataclasses.fields(settings)}
+    return settings(**{key: value for key, value in given.items() if key in names})
+
+
+def _read_job(words: list[str]) -> Job:
+    """Parses the job's arguments here, so that a slip is not found after hours in a queue."""
+    from seqjax.cli.main import build_parser
+
+    if len(words) < 2 or words[0] != "--" or words[1] in ("launch", "seqjax"):
+        raise UserError('give the command to launch after "--", as in: -- train demo --out RUN')
+    arguments, overrides = split_overrides(words[1:])
+    options = build_parser().parse_args(arguments)
+    options.overrides = overrides
+    given = {key: value for key, value in vars(options).items() if value is not None}
+    reads = [*given.get("data", ()), *given.get("valid", ())]
+    reads += [given["input"]] if "input" in given else []
+    # A model that is no path may be a hub id.
+    reads += [given[key] for key in ("init", "model") if os.path.exists(given.get(key, ""))]
+    if options.command != "train":
+        return Job(words[1:], reads=reads, writes=[given["output"]] if "output" in given else [])
+
+    from seqjax.config.loading import load_config, preset_names
+    from seqjax.config.validation import validate
+
+    config = load_config(options.config, overrides_of(options))
+    if options.init is None:  # Otherwise the architecture is not known yet.
+        validate(config)
+    if not options.data and not config.data.builtin:
+        raise UserError("there is nothing to train on. Give the job --data.")
+    return Job(
+        words[1:],
+        config_file=None if options.config in preset_names() else options.config,
+        reads=reads,
+        writes=[given.get("out", f"runs/{pathlib.Path(options.config).stem}")],
+        mesh=dataclasses.asdict(config.mesh),
+    )

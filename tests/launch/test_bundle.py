@@ -1,0 +1,40 @@
+import base64
+import csv
+import hashlib
+import importlib.metadata
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from seqjax.launch import bundle
+from seqjax.launch.job import Job
+from seqjax.version import VERSION
+
+
+def test_the_wheel_is_whole_and_rebuilds_itself_once_installed(bench):
+    Path(bundle.WHEEL).write_bytes(bundle.build_wheel())
+    site = bench.root / "site"
+    with zipfile.ZipFile(bundle.WHEEL) as wheel:
+        wheel.extractall(site)
+        names = wheel.namelist()
+    assert {"seqjax/configs/demo.py", "seqjax/launch/templates/worker.sh"} <= set(names)
+    info = site / f"seqjax-{VERSION}.dist-info"
+    rows = list(csv.reader((info / "RECORD").read_text().splitlines()))
+    assert [row[0] for row in rows] == names
+    for name, digest, _ in rows[:-1]:
+        recorded = base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=")
+        assert recorded == hashlib.sha256((site / name).read_bytes()).digest()
+    installed = importlib.metadata.Distribution.at(info)
+    assert installed.requires == importlib.metadata.requires("seqjax")
+    assert {"tpu", "all"} <= set(installed.metadata.get_all("Provides-Extra"))
+
+    code = "import sys, seqjax.launch.bundle as b; sys.stdout.buffer.write(b.build_wheel())"
+    # -S hides the checkout, so only the unpacked wheel can be imported.
+    rebuilt = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=site)
+    assert rebuilt == Path(bundle.WHEEL).read_bytes()
+
+
+def test_dependencies_are_held_at_the_releases_installed_here():
+    pins = bundle.pack(Job(["train"])).files[bundle.CONSTRAINTS].decode().split()
+    assert f"optax=={importlib.metadata.version('optax')}" in pins
