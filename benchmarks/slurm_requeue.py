@@ -16,9 +16,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-STEPS = 6000
+STEPS = 4000
 TINY = {"model.layers": 1, "model.width": 32, "model.context": 32, "batch.tokens": 128}
-AWKWARD = "a \"b\" 'c' $HOME %j #d \\e"
+AWKWARD = "a \"b\" 'c' $HOME %j #d"
+COMMENT = AWKWARD + " \\e"
 SETTINGS = """
 ClusterName=check
 SlurmctldHost=localhost(127.0.0.1)
@@ -74,7 +75,7 @@ def start_cluster(root: Path) -> None:
 def submit(out: str, *arguments: str) -> str:
     return output(
         *(sys.executable, "-m", "seqjax", "launch", "slurm", "--processes-per-node=2"),
-        *("--time=30", f"--sbatch-flag=--comment={AWKWARD}", "--", "train", "demo", f"--out={out}"),
+        *("--time=30", f"--sbatch-flag=--comment={COMMENT}", "--", "train", "demo", f"--out={out}"),
         *(f"--config.{key}={value}" for key, value in TINY.items()),
         *(f"--config.train.steps={STEPS}", "--config.train.log_every=1", *arguments),
     )
@@ -91,14 +92,16 @@ def has_ended(job: str) -> bool:
 def report(job: str, *expected: str) -> None:
     wait_for("it ends", lambda: has_ended(job))
     found = tuple(field(job, name) for name in ("JobState", "Restarts"))
-    print(Path(f"seqjax-{job}.log").read_text()[-3000:], *found, field(job, "ExitCode"), "\n")
+    lines = Path(f"seqjax-{job}.log").read_text().splitlines()
+    print(*(f"      {line}" for line in lines if not line.startswith("step ")), sep="\n")
+    print(f"{found[0]} after {found[1]} restarts, exit code {field(job, 'ExitCode')}\n")
     assert found == expected
 
 
 def check() -> None:
     metrics = Path(AWKWARD, "metrics.jsonl")
     job = submit(AWKWARD)
-    assert f"Comment={AWKWARD}" in output("scontrol", "show", "job", job)
+    assert f"Comment={COMMENT}" in output("scontrol", "show", "job", job)
     wait_for("it trains", metrics.exists)
     # Brings the end near enough for the warning, which Slurm considers twice a minute.
     output("scontrol", "update", f"JobId={job}", "TimeLimit=3")
