@@ -47,11 +47,11 @@ class Job:
                 f"the mesh ({given}) does not fit the {devices} devices asked for. Choose sizes "
                 f"whose product is {devices}; one axis may be -1, to take what remains."
             )
-        inner = math.prod(size for axis, size in self.mesh.items() if axis != "data" and size > 0)
-        if devices_per_slice % inner:
+        data = devices // fixed if self.mesh["data"] == -1 else self.mesh["data"]
+        if data % slices:
             raise UserError(
                 f"the mesh ({given}) would run more than the data axis between slices. "
-                f"The other axes must divide the {devices_per_slice} devices of one slice."
+                f"Make mesh.data a multiple of {slices}, so that the others fit within a slice."
             )
 
     def mounted_paths(self) -> list[str]:

@@ -80,7 +80,9 @@ class Supervisor:
                 cause = self._watch()
                 if cause.outcome in (Exit.FAILED, Exit.PREEMPTED):
                     self._settle()
-                if cause.outcome == Exit.INTERRUPTED:
+                elif cause.outcome == Exit.USER_ERROR:
+                    self._state()  # To the job, a preempted peer can look like a wrong address.
+                elif cause.outcome == Exit.INTERRUPTED:
                     raise _Stopped
                 if cause.outcome != Exit.PREEMPTED:
                     return conclude(cause.outcome, f"{cause.describe()}.")
@@ -119,7 +121,8 @@ class Supervisor:
             self._record.is_accepted |= state != "CREATING"  # Until then it may yet be refused.
             if state == "READY":
                 return
-            self._enter(f"waiting for the slice, which is {state or 'not answering'}")
+            if state:
+                self._enter(f"waiting for the slice, which is {state}")
 
     def _on_workers(self, action: str, phase: str) -> None:
         self._check_stop()
@@ -142,7 +145,9 @@ class Supervisor:
         """Returns how the job ended. Raises Lost if its slice ended first."""
         silent_polls = polls_since_failure = 0
         endings: dict[str, Ending] = {}
-        for _ in self._polls():
+        polls = self._polls()
+        while True:
+            next(polls)
             census = self._workers.poll()
             endings |= {ending.who: ending for ending in census.endings}
             # A rebooted worker is as good as one that was told to stop.
@@ -162,7 +167,6 @@ class Supervisor:
                 polls_since_failure += 1
                 if polls_since_failure > self._pace.settle_polls and not silent:
                     return cause
-        raise AssertionError("the polls have no end")
 
     def _settle(self) -> None:
         for _ in self._polls(self._pace.settle_polls):
@@ -173,14 +177,18 @@ class Supervisor:
         if not self._record.is_started:
             return
         self._enter("telling the job to save and end")
-        with contextlib.suppress(gcloud.GcloudError):
-            self._workers.do("TERM")
-        for _ in range(self._pace.patience_polls):
+        is_told = False
+        for polls in range(self._pace.patience_polls):
+            if not is_told:
+                with contextlib.suppress(gcloud.GcloudError):
+                    self._workers.do("TERM")
+                    is_told = True
             census = self._workers.poll()
-            if not census.running:
+            # One dropped connection must not cut a save short.
+            if not census.running and (not census.silent or polls >= self._pace.settle_polls):
                 break
             time.sleep(self._pace.poll_seconds)
-        else:
+        if census.running:
             self._say(f"killing the job on {census.running[0]}, where it did not end in time")
             with contextlib.suppress(gcloud.GcloudError):
                 self._workers.do("KILL")

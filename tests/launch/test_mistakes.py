@@ -48,6 +48,7 @@ TRAIN = "-- train demo --out gs://b/run"
         (f"{POD} -- train gpt2-124m --out gs://b/run", "nothing to train on"),
         (f"{POD} {TRAIN} --config.mesh.fsdp=32", "does not fit the 16 devices"),
         (f"{POD} --slices 2 {TRAIN} --config.mesh.fsdp=32", "between slices"),
+        (f"{POD} --slices 2 {TRAIN} --config.mesh.fsdp=-1", "between slices"),
         ("tpu --name a --status", 'no launch named "a"'),
         ("tpu --name ../a --logs", "will not do"),
         ("tpu --name a --stop --max-restarts 0", "goes only with --name and --dry-run"),

@@ -230,6 +230,20 @@ def test_stop_gives_up_a_place_in_the_queue(cloud):
     assert not cloud.is_rented
 
 
+def test_stop_lets_the_job_save_though_ssh_drops(bench, cloud, capsys, monkeypatch):
+    bench.plan(["train", "train"])
+    assert run([*RENT, *TRAIN]) == 0
+    bench.wait_for_start()
+    wait_until_running()
+    cloud.supervisors()[0].kill()
+    wait_for(lambda: not Folder("pod").is_supervised())
+    monkeypatch.setattr(commands, "PACE", commands.PACE._replace(settle_polls=4))
+    cloud.set("faults", {"tpu-vm ssh": ["Connection reset"] * 3})
+    assert run([*TPU, "--stop"]) == 0
+    assert capsys.readouterr().err.count("] saved") == 2
+    assert not cloud.is_rented
+
+
 def test_a_killed_supervisor_is_reported_and_replaced(bench, cloud, capsys):
     bench.plan(["train", "train"])
     assert run([*RENT, *TRAIN]) == 0
