@@ -3,7 +3,9 @@
 Needs root and Debian's slurm-wlm, munge and iproute2. The one-node cluster lives in a temporary
 folder and in namespaces of its own, so it has only loopback, and its daemons end with this script.
 
-    python benchmarks/slurm_requeue.py
+    [STEPS=2000] python benchmarks/slurm_requeue.py
+
+The run must last over 30 seconds, for the warning to arrive.
 """
 
 import json
@@ -16,7 +18,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-STEPS = 4000
+STEPS = int(os.environ.get("STEPS", 2000))
 TINY = {"model.layers": 1, "model.width": 32, "model.context": 32, "batch.tokens": 128}
 AWKWARD = "a \"b\" 'c' $HOME %j #d"
 COMMENT = AWKWARD + " \\e"

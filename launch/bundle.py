@@ -18,7 +18,7 @@ from seqjax.version import VERSION
 from .job import Job
 
 WHEEL = f"seqjax-{VERSION}-py3-none-any.whl"
-REQUIREMENT = f"./{WHEEL}[tpu,all]"
+REQUIREMENT = f"./{WHEEL}[tpu,parquet]"
 CONSTRAINTS = "constraints.txt"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 

@@ -51,7 +51,7 @@ class Job:
         if data % slices:
             raise UserError(
                 f"the mesh ({given}) would run more than the data axis between slices. "
-                f"Make mesh.data a multiple of {slices}, so that the others fit within a slice."
+                f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, or another multiple."
             )
 
     def mounted_paths(self) -> list[str]:

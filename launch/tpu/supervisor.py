@@ -80,8 +80,6 @@ class Supervisor:
                 cause = self._watch()
                 if cause.outcome in (Exit.FAILED, Exit.PREEMPTED):
                     self._settle()
-                elif cause.outcome == Exit.USER_ERROR:
-                    self._state()  # To the job, a preempted peer can look like a wrong address.
                 elif cause.outcome == Exit.INTERRUPTED:
                     raise _Stopped
                 if cause.outcome != Exit.PREEMPTED:

@@ -170,6 +170,8 @@ def _read_job(words: list[str]) -> Job:
     config = load_config(options.config, overrides_of(options))
     if options.init is None:  # Otherwise the architecture is not known yet.
         validate(config)
+        if config.train.needs_init or config.model.lora_rank:
+            raise UserError("this config adapts a trained model. Give the job --init.")
     if not options.data and not config.data.builtin:
         raise UserError("there is nothing to train on. Give the job --data.")
     return Job(

@@ -27,7 +27,7 @@ def test_the_wheel_is_whole_and_rebuilds_itself_once_installed(bench):
         assert recorded == hashlib.sha256((site / name).read_bytes()).digest()
     installed = importlib.metadata.Distribution.at(info)
     assert installed.requires == importlib.metadata.requires("seqjax")
-    assert {"tpu", "all"} <= set(installed.metadata.get_all("Provides-Extra"))
+    assert {"tpu", "parquet"} <= set(installed.metadata.get_all("Provides-Extra"))
 
     code = "import sys, seqjax.launch.bundle as b; sys.stdout.buffer.write(b.build_wheel())"
     # -S hides the checkout, so only the unpacked wheel can be imported.

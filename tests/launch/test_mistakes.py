@@ -49,6 +49,8 @@ TRAIN = "-- train demo --out gs://b/run"
         (f"{POD} {TRAIN} --config.mesh.fsdp=32", "does not fit the 16 devices"),
         (f"{POD} --slices 2 {TRAIN} --config.mesh.fsdp=32", "between slices"),
         (f"{POD} --slices 2 {TRAIN} --config.mesh.fsdp=-1", "between slices"),
+        (f"{POD} -- train finetune --data gs://b/d --out gs://b/run", "Give the job --init"),
+        (f"{POD} -- predict gs://b/run --input gs://b/in --output out.txt", '"out.txt" is a path'),
         ("tpu --name a --status", 'no launch named "a"'),
         ("tpu --name ../a --logs", "will not do"),
         ("tpu --name a --stop --max-restarts 0", "goes only with --name and --dry-run"),
