@@ -12,7 +12,9 @@ import transformers
 def main(name: str, texts_file: str, out: str) -> None:
     # For a hub model, transformers 5 may swap in its own pre-tokenizer: SmolLM2 loses its rule for
     # digits. seqjax follows tokenizer.json, and so does the generic class.
-    loader = transformers.AutoTokenizer if os.path.isdir(name) else transformers.PreTrainedTokenizerFast
+    loader = (
+        transformers.AutoTokenizer if os.path.isdir(name) else transformers.PreTrainedTokenizerFast
+    )
     tokenizer = loader.from_pretrained(name)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
@@ -33,7 +35,14 @@ def main(name: str, texts_file: str, out: str) -> None:
         logits = model(tokens).logits[0]
         exact = model.double()(tokens).logits[0]
     encoded = {f"ids_{n}": tokenizer(text).input_ids for n, text in enumerate([prompt, *others])}
-    np.savez(out, logits=logits.numpy(), exact=exact.numpy(), tokens=tokens[0].numpy(), chat=chat, **encoded)
+    np.savez(
+        out,
+        logits=logits.numpy(),
+        exact=exact.numpy(),
+        tokens=tokens[0].numpy(),
+        chat=chat,
+        **encoded,
+    )
 
 
 if __name__ == "__main__":

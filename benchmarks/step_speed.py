@@ -18,7 +18,7 @@ from seqjax.config.loading import load_config
 from seqjax.config.schema import Config
 from seqjax.data.loader import load
 from seqjax.ops.kernels import choose_kernels
-from seqjax.parallel.devices import peak_flops
+from seqjax.parallel.devices import peak_flops, start_devices
 from seqjax.parallel.mesh import build_mesh
 from seqjax.tasks import TASKS
 from seqjax.training.state import new_params, new_state
@@ -26,6 +26,7 @@ from seqjax.training.trainer import Trainer, program_bytes
 
 
 def measure(config: Config, vocab_size: int, seconds: float) -> dict[str, float | str]:
+    start_devices()
     mesh, device = build_mesh(config.mesh), jax.devices()[0]
     task = TASKS[config.task](config, vocab_size, {}, choose_kernels(config, device))
     trainer = Trainer(task, task.stand_in_batches(), mesh)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from seqjax import console
 from seqjax.config import cluster
+from seqjax.config.slices import parse_slice
 from seqjax.errors import Exit, UserError
 
 from . import bundle, shell
 from .job import MODULE, Job, check_name
-from .slices import parse_slice
 
 _CHIPS_PER_HOST = 4
 

@@ -1,17 +1,18 @@
 """What a launcher is asked to run, and the checks that come before it asks for machines."""
 
-import math
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from seqjax.config.axes import axis_sizes, within_slice
+from seqjax.config.cluster import COOPERATING
+from seqjax.config.schema import MeshConfig
 from seqjax.errors import UserError
 
 # -P keeps a folder named seqjax in the working directory from hiding the installed package.
 MODULE = ("-P", "-m", "seqjax")
-_COOPERATING = ("train", "eval", "predict")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Job:
     config_file: str | None = None
     reads: Sequence[str] = ()
     writes: Sequence[str] = ()
-    mesh: Mapping[str, int] = field(default_factory=dict)
+    mesh: MeshConfig | None = None
     """Axis sizes, where they are known before the job starts."""
     program: Sequence[str] = (sys.executable, *MODULE)
 
@@ -30,29 +31,15 @@ class Job:
         return [*self.program, *self.arguments]
 
     def check_cooperates(self) -> None:
-        if self.arguments[0] not in _COOPERATING:
+        if self.arguments[0] not in COOPERATING:
             raise UserError(
                 f"seqjax {self.arguments[0]} works alone, so every process would repeat it. "
-                f"Run it directly, or launch one of: {', '.join(_COOPERATING)}."
+                f"Run it directly, or launch one of: {', '.join(COOPERATING)}."
             )
 
     def check_mesh(self, devices_per_slice: int, slices: int = 1) -> None:
-        if not self.mesh:
-            return
-        devices = devices_per_slice * slices
-        given = ", ".join(f"mesh.{axis}={size}" for axis, size in self.mesh.items())
-        fixed = math.prod(size for size in self.mesh.values() if size > 0)
-        if devices % fixed or (-1 not in self.mesh.values() and fixed != devices):
-            raise UserError(
-                f"the mesh ({given}) does not fit the {devices} devices asked for. Choose sizes "
-                f"whose product is {devices}; one axis may be -1, to take what remains."
-            )
-        data = devices // fixed if self.mesh["data"] == -1 else self.mesh["data"]
-        if data % slices:
-            raise UserError(
-                f"the mesh ({given}) would run more than the data axis between slices. "
-                f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, or another multiple."
-            )
+        if self.mesh:
+            within_slice(axis_sizes(self.mesh, devices_per_slice * slices), slices)
 
     def mounted_paths(self) -> list[str]:
         """The paths that remote hosts must have mounted. Relative ones cannot work there."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pathlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -76,28 +75,14 @@ def train(
     keys to values. `out` defaults to runs/NAME, after the config.
     """
     from seqjax.config import values
-    from seqjax.config.loading import load_config
-    from seqjax.config.validation import validate, validate_data
+    from seqjax.config.loading import default_run_folder, load_training_config
 
     chosen = values.flatten(overrides or {})
-    settings = load_config(config, chosen)
-    validate_data(settings.data, chosen.keys(), has_valid=bool(valid))
-    if init is None:  # Otherwise the architecture is not known yet.
-        validate(settings)
-        if settings.train.needs_init or settings.model.lora_rank:
-            raise UserError(
-                "this config adapts a trained model. Give --init: a run, an export or a hub id "
-                "such as distilbert/distilgpt2."
-            )
-    if not data and not settings.data.builtin:
-        raise UserError(
-            "there is nothing to train on. Give --data: raw files, or a prepared folder."
-        )
+    settings = load_training_config(config, chosen, data, valid, init)
 
     from seqjax import files
 
-    name = pathlib.Path(config).stem if isinstance(config, str | os.PathLike) else "run"
-    folder = files.resolve(out if out is not None else f"runs/{name}")
+    folder = files.resolve(default_run_folder(config) if out is None else out)
     data, valid = files.as_list(data), files.as_list(valid)
 
     from seqjax.training import run

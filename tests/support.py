@@ -27,6 +27,7 @@ TINY = {
     "model.context": 16,
     "batch.tokens": 128,
     "precision.compute": "float32",
+    "performance.layers": "scanned",
     "optimizer.learning_rate": 1e-2,
     "train.steps": 20,
     "train.log_every": 1,

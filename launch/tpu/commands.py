@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import IO, TextIO
 
 from seqjax import console
+from seqjax.config.slices import parse_slice
 from seqjax.errors import Exit, SeqjaxError, UserError
 
 from .. import bundle, shell
 from ..endings import conclude
 from ..job import Job
-from ..slices import parse_slice
 from . import workers
 from .record import Folder, Record
 from .request import Request

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from seqjax.config.slices import parse_slice
 from seqjax.errors import UserError
 
 from ..job import check_name
-from ..slices import parse_slice
 
 _TPUS = ("gcloud", "compute", "tpus")
 _INTERNAL = "--internal-ips"

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import os
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -164,20 +163,15 @@ def _read_job(words: list[str]) -> Job:
     if options.command != "train":
         return Job(words[1:], reads=reads, writes=[given["output"]] if "output" in given else [])
 
-    from seqjax.config.loading import load_config, preset_names
-    from seqjax.config.validation import validate
+    from seqjax.config.loading import default_run_folder, load_training_config, preset_names
 
-    config = load_config(options.config, overrides_of(options))
-    if options.init is None:  # Otherwise the architecture is not known yet.
-        validate(config)
-        if config.train.needs_init or config.model.lora_rank:
-            raise UserError("this config adapts a trained model. Give the job --init.")
-    if not options.data and not config.data.builtin:
-        raise UserError("there is nothing to train on. Give the job --data.")
+    config = load_training_config(
+        options.config, overrides_of(options), options.data, options.valid, options.init
+    )
     return Job(
         words[1:],
         config_file=None if options.config in preset_names() else options.config,
         reads=reads,
-        writes=[given.get("out", f"runs/{pathlib.Path(options.config).stem}")],
-        mesh=dataclasses.asdict(config.mesh),
+        writes=[given.get("out", default_run_folder(options.config))],
+        mesh=config.mesh,
     )

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from seqjax.cli import evaluate, export, generate, launch, plan, plot, predict, prepare, train
 from seqjax.cli.options import Parser, split_overrides
-from seqjax.config.cluster import cluster_from_environment
+from seqjax.config.cluster import COOPERATING, cluster_from_environment
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
 from seqjax.version import VERSION
 
@@ -23,7 +23,6 @@ COMMANDS = {
     "launch": launch,
     "plot": plot,
 }
-_ON_MANY_HOSTS = ("train", "eval", "predict")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -46,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
             raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
         options.overrides = overrides
         cluster = cluster_from_environment()
-        if cluster and cluster.processes != 1 and options.command not in _ON_MANY_HOSTS:
+        if cluster and cluster.processes != 1 and options.command not in COOPERATING:
             raise UserError(
                 f"seqjax {options.command} runs in one process. Run it without a launcher."
             )

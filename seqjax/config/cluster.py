@@ -21,6 +21,9 @@ JOIN_SECONDS = "SEQJAX_JOIN_SECONDS"
 AUTO_TPU = "tpu"
 """On Cloud TPU and GKE, JAX learns the addresses and numbers from the platform."""
 
+COOPERATING = ("train", "eval", "predict")
+"""The commands that run on many processes."""
+
 
 @dataclass(frozen=True)
 class Cluster:

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from seqjax.config.slices import parse_slice
 from seqjax.errors import UserError
 
 
@@ -27,10 +28,6 @@ CHIPS = {
     "h100-pcie": Chip("NVIDIA H100 PCIe", 756e12, 80, "9.0"),
     "h200": Chip("NVIDIA H200", 989e12, 140, "9.0"),
 }
-_TWO_CORE_TPUS = (
-    "v4",
-    "v5p",
-)  # Their slices are named by cores, two to a chip, in three dimensions.
 
 
 def chip_of(device_kind: str) -> Chip | None:
@@ -63,15 +60,6 @@ def parse_machine(name: str) -> Machine:
     copies, family = int(parts[1] or 1), parts[2]
     if chip.generation:
         return Machine(name, chip, copies)
-    size, two_cores = int(parts[3]), family in _TWO_CORE_TPUS
-    sizes = [2**n for n in (range(3, 14) if two_cores else range(2, 9))]
-    if size not in sizes:
-        raise UserError(
-            f"{family} slices can be planned in the sizes {', '.join(map(str, sizes))}."
-        )
-    chips, sides = size // (1 + two_cores), [1] * (2 + two_cores)
-    for _ in range(chips.bit_length() - 1):  # Slices are as near to a square or cube as can be.
-        sides = sorted([2 * sides[0], *sides[1:]])
-    topology = "x".join(map(str, [2, 2, 1] if sides == [1, 2, 2] else sides))
-    cloud_name = f"{family.replace('v5e', 'v5litepod')}-{size}"
-    return Machine(name, chip, copies * chips, copies, f"{family}:{topology}", cloud_name)
+    one = parse_slice(f"{family}-{parts[3]}")
+    topology = f"{family}:{one.topology}"
+    return Machine(name, chip, copies * one.chips, copies, topology, one.accelerator_type)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import os
+import pathlib
 import pkgutil
 import runpy
 import traceback
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 
 from seqjax.config import values
 from seqjax.config.schema import Config
+from seqjax.config.validation import validate, validate_data, validate_mesh
 from seqjax.errors import UserError, suggest
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
@@ -34,6 +36,31 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         source = _read(os.fspath(source))
     given = source.to_dict() if isinstance(source, ConfigDict) else source
     return apply_overrides(values.update(Config(), given), overrides)
+
+
+def load_training_config(
+    source: ConfigSource, overrides: Mapping[str, Any], data: object, valid: object, init: object
+) -> Config:
+    """The config of a `seqjax train`, with every check that needs neither files nor devices."""
+    config = load_config(source, overrides)
+    validate_data(config.data, overrides.keys(), has_valid=bool(valid))
+    validate_mesh(config.mesh)
+    if init is None:  # Otherwise the architecture is not known yet.
+        validate(config)
+        if config.train.needs_init or config.model.lora_rank:
+            raise UserError(
+                "this config adapts a trained model. Give --init: a run, an export or a hub id "
+                "such as distilbert/distilgpt2."
+            )
+    if not data and not config.data.builtin:
+        raise UserError(
+            "there is nothing to train on. Give --data: raw files, or a prepared folder."
+        )
+    return config
+
+
+def default_run_folder(source: ConfigSource) -> str:
+    return f"runs/{pathlib.Path(source).stem if isinstance(source, str | os.PathLike) else 'run'}"
 
 
 def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:

@@ -148,8 +148,11 @@ class PerformanceConfig:
         choices=("none", "light", "full"),
         free=True,
     )
-    scan_layers: bool = setting(
-        True, "compile one block and loop over it, rather than each block", free=True
+    layers: str = setting(
+        "auto",
+        "scanned compiles one block and loops; auto unrolls on a CPU, where loops are slow",
+        choices=("auto", "scanned", "unrolled"),
+        free=True,
     )
     loss_chunk: int = setting(
         4096, "tokens per device whose logits are held at once", at_least=1, free=True

@@ -10,6 +10,7 @@ from seqjax.errors import UserError
 from seqjax.evaluation.exams import Syllabus, open_exam
 from seqjax.evaluation.runtime import Runtime
 from seqjax.parallel import hosts
+from seqjax.parallel.devices import start_devices
 from seqjax.storage.checkpoints import Checkpoint, list_checkpoints
 from seqjax.storage.metrics_log import EVALUATIONS, Metrics, read_metrics, write_metrics
 from seqjax.storage.models import open_checkpoint
@@ -22,7 +23,7 @@ def score_checkpoints(
     run: files.PathLike, syllabus: Syllabus, overrides: Mapping[str, Any], follow: bool
 ) -> Iterator[Metrics]:
     """Yields earlier results, then each new one. With `follow`, it waits for the run to end."""
-    hosts.join()
+    start_devices()
     folder = files.resolve(run)
     with hosts.failing_together():
         runtime = Runtime(open_checkpoint(_first_checkpoint(folder, follow)), overrides)

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.loading import apply_overrides
@@ -14,7 +16,7 @@ from seqjax.config.validation import validate, validate_data, validate_mesh
 from seqjax.errors import UserError
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
-from seqjax.parallel.devices import use_compile_cache
+from seqjax.parallel.devices import start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh, shard_count
 from seqjax.storage.models import StoredModel, open_model
 from seqjax.tasks.lm import LanguageModelling
@@ -87,7 +89,7 @@ class Runtime:
 
 
 def open_runtime(model: files.PathLike, overrides: Mapping[str, Any]) -> Runtime:
-    hosts.join()
+    start_devices()
     with hosts.failing_together():
         stored = open_model(model)
         hosts.agree({"model": stored.origin} | values.flatten(overrides))
@@ -106,7 +108,10 @@ def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
         ),
         batch=BatchConfig(length=trained.batch.length),
     )
-    config = apply_overrides(config, overrides)
+    # Scores are compared with other programs' to several digits, which is worth a CPU's time.
+    exact = {"precision.compute": "float32"} if jax.default_backend() == "cpu" else {}
+    # Without a backward pass, unrolling gains less than it takes to compile.
+    config = apply_overrides(config, {"performance.layers": "scanned"} | exact | overrides)
     for key in overrides:
         if not key.startswith(_ADJUSTABLE):
             raise UserError(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from seqjax.config.schema import Config, ModelConfig
 from seqjax.errors import UserError
+from seqjax.parallel.devices import multiplies_bfloat16, nvidia_generation
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,10 @@ class Kernels:
 
 
 def choose_kernels(config: Config, device: Any) -> Kernels:
-    platform = device.platform
-    # NVIDIA's generation: bfloat16 and cuDNN attention start at 8.0. AMD reports a name here.
-    capability = str(getattr(device, "compute_capability", ""))
-    generation = float(capability) if capability.replace(".", "").isdigit() else 0.0
-
-    precision = config.precision.compute
+    platform, generation = device.platform, nvidia_generation(device)
+    precision, layers = config.precision.compute, config.performance.layers
     if precision == "auto":
-        precision = "bfloat16" if platform == "tpu" or generation >= 8 else "float32"
+        precision = "bfloat16" if multiplies_bfloat16(device) else "float32"
 
     asked = config.performance.attention
     attention = (
@@ -57,7 +54,7 @@ def choose_kernels(config: Config, device: Any) -> Kernels:
         attention="plain" if obstacle else attention,
         why_plain=obstacle,
         remat=config.performance.remat,
-        scan_layers=config.performance.scan_layers,
+        scan_layers=platform != "cpu" if layers == "auto" else layers == "scanned",
         loss_chunk=config.performance.loss_chunk,
     )
 

@@ -1,6 +1,9 @@
-"""What is known about the devices, and the cache of programs compiled for them."""
+"""Starting the devices, what is known about them, and the cache of their compiled programs."""
 
+import ctypes
 import os
+import pathlib
+import platform
 from typing import Any
 
 import jax
@@ -8,6 +11,33 @@ import psutil
 
 from seqjax import files
 from seqjax.config.hardware import chip_of
+from seqjax.parallel import hosts
+
+
+def start_devices() -> None:
+    """Joins the other hosts, if there are any, and starts the backend."""
+    # A CPU step frees its scratch memory, and faulting that in again can take a third of the next.
+    # glibc can keep it, but only in the main thread's heap, so that is where steps run.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    hosts.join()
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
+def multiplies_bfloat16(device: Any) -> bool:
+    """Whether the hardware has bfloat16 products. Without them float32 is faster."""
+    if device.platform == "cpu":
+        features = pathlib.Path("/proc/cpuinfo")
+        return features.exists() and "avx512_bf16" in features.read_text()
+    return device.platform == "tpu" or nvidia_generation(device) >= 8
+
+
+def nvidia_generation(device: Any) -> float:
+    """The compute capability, or 0. AMD reports a name in its place."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if capability.replace(".", "").isdigit() else 0.0
 
 
 def peak_flops(device: Any) -> float | None:

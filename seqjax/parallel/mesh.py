@@ -1,6 +1,5 @@
 """The device mesh, and the one table that says how arrays lie on it."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,10 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from seqjax.config.axes import AXES, axis_sizes, within_slice
 from seqjax.config.schema import MeshConfig
 from seqjax.config.validation import divisors
 from seqjax.errors import UserError
-
-AXES = ("data", "fsdp", "tensor")
 
 RULES: dict[str | None, str | tuple[str, ...] | None] = {
     "batch": ("data", "fsdp"),
@@ -29,30 +27,6 @@ RULES: dict[str | None, str | tuple[str, ...] | None] = {
     None: None,
 }
 """Logical axis name -> mesh axes. Layers name their axes, and only this table places them."""
-
-
-def axis_sizes(config: MeshConfig, devices: int) -> tuple[int, ...]:
-    sizes = dataclasses.astuple(config)
-    fixed = math.prod(size for size in sizes if size != -1)
-    if devices % fixed or (-1 not in sizes and fixed != devices):
-        asked = " × ".join(f"{axis} {size}" for axis, size in zip(AXES, sizes, strict=True))
-        raise UserError(
-            f"the mesh ({asked}) does not divide the {devices} device(s) found.\n"
-            f"Make its sizes multiply to {devices}, or set one to -1 and make the others multiply "
-            f"to one of: {divisors(devices)}."
-        )
-    return tuple(devices // fixed if size == -1 else size for size in sizes)
-
-
-def within_slice(sizes: tuple[int, ...], slices: int) -> tuple[int, ...]:
-    """The network between TPU slices is slow, so only the data axis crosses it."""
-    data, *others = sizes
-    if data % slices:
-        raise UserError(
-            f"only mesh.data can span TPU slices, but it is {data} and there are {slices} slices.\n"
-            f"Add --config.mesh.data={slices} --config.mesh.fsdp=-1, for example."
-        )
-    return (data // slices, *others)
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:

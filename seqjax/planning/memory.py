@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh
 
+from seqjax.config.axes import AXES, axis_sizes, within_slice
 from seqjax.config.schema import MeshConfig
 from seqjax.errors import UserError
 from seqjax.layers.basic import padded_rows
 from seqjax.parallel.layout import fewest_micro_batches
-from seqjax.parallel.mesh import AXES, axis_sizes, place, within_slice
+from seqjax.parallel.mesh import place
 from seqjax.tasks.task import Task
 from seqjax.training.optimizers import build_optimizer
 from seqjax.training.state import check_heads_divide, count, trainable

@@ -89,7 +89,7 @@ def _ask_compiler(task: Task, machine: Machine) -> dict[str, Any]:
         platform="tpu",
         topology_name=machine.topology,
         chip_config_name="megacore" if is_cubic else "default",
-        chips_per_host_bounds=(2, 2, 1),
+        chips_per_host_bounds=(1, 1, 1) if machine.devices == machine.slices else (2, 2, 1),
         num_slices=machine.slices,
     )
     trainer = Trainer(

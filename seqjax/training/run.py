@@ -12,7 +12,7 @@ from seqjax.config import values
 from seqjax.errors import UserError
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
-from seqjax.parallel.devices import peak_flops, use_compile_cache
+from seqjax.parallel.devices import peak_flops, start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh
 from seqjax.storage import run_folder
 from seqjax.storage.checkpoints import Checkpoint, CheckpointWriter, list_checkpoints
@@ -32,7 +32,7 @@ _SHARING_SECONDS = 15  # A network file system may take a moment to show another
 
 
 def train(job: Job) -> None:
-    hosts.join()
+    start_devices()
     with contextlib.ExitStack() as held, hosts.failing_together():
         command = {"--data": job.data, "--valid": job.valid, "--init": job.init}
         hosts.agree(values.as_flat(job.config) | command)

@@ -7,9 +7,10 @@ import jax
 import pytest
 from jax.experimental import topologies
 
+from seqjax.config.axes import within_slice
 from seqjax.config.hardware import parse_machine
 from seqjax.errors import UserError
-from seqjax.parallel.mesh import build_mesh, within_slice
+from seqjax.parallel.mesh import build_mesh
 from seqjax.planning import report
 from seqjax.training.trainer import Trainer
 from tests.support import make_task
@@ -46,7 +47,7 @@ def test_machine_names(name, devices, topology):
 
 @pytest.mark.parametrize("name", ["v5e", "v5e-12", "h100-8", "rtx"])
 def test_unknown_machines_are_refused(name):
-    with pytest.raises(UserError, match=r"not known|sizes 4, 8"):
+    with pytest.raises(UserError, match=r"not known|are 1, 4, 8"):
         parse_machine(name)
 
 
