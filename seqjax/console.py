@@ -16,6 +16,16 @@ def mute() -> None:
     _muted = True
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    global _muted
+    before, _muted = _muted, True
+    try:
+        yield
+    finally:
+        _muted = before
+
+
 def say(message: str) -> None:
     if not _muted:
         print(message, file=sys.stderr, flush=True)

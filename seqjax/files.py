@@ -1,6 +1,7 @@
 """Reading and writing seqjax's own files, so that nothing half-written is taken for whole."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import json
@@ -36,7 +37,24 @@ def is_remote(path: PathLike) -> bool:
 
 def resolve(path: PathLike) -> Path:
     """An absolute path. Orbax accepts a relative one and fails only when it closes."""
-    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return Path(os.path.abspath(os.path.expanduser(path)))
+    scheme, _, rest = os.fspath(path).partition("://")
+    if scheme != "gs" or not rest:
+        raise UserError(f"{os.fspath(path)} is neither a local path nor gs://BUCKET/PATH.")
+    _check_access(rest.partition("/")[0])
+    return Path(path)
+
+
+@functools.cache
+def _check_access(bucket: str) -> None:
+    try:
+        fsspec.filesystem("gs").exists(f"{bucket}/seqjax-access-check")
+    except Exception as error:  # gcsfs and google-auth share no base class.
+        raise UserError(
+            f"gs://{bucket} cannot be read: {error}\nCheck the bucket's name "
+            "and your access to it: gcloud auth application-default login"
+        ) from error
 
 
 def require_existing(paths: Sequence[str]) -> None:
@@ -127,13 +145,23 @@ def visible_names(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise UserError(f"{folder} is a file, but a folder is needed. Choose another --out.")
     litter = ("lost+found", "Thumbs.db", "desktop.ini")
-    return sorted(p.name for p in folder.iterdir() if p.name[0] != "." and p.name not in litter)
+    return sorted(name for name in sizes(folder) if name[0] != "." and name not in litter)
 
 
 def sizes(folder: Path) -> dict[str, int]:
-    """The size of each file in a folder, from one listing: a store is slow to ask one by one."""
+    """The size of each entry of a folder, from one listing: a store is slow to ask one by one."""
+    if not is_remote(folder):
+        return {
+            entry.name: entry.stat().st_size
+            for entry in os.scandir(folder)
+            if os.path.exists(entry)
+        }
     store, path = fsspec.core.url_to_fs(os.fspath(folder))
-    return {os.path.basename(entry["name"]): entry["size"] for entry in store.ls(path, detail=True)}
+    listed = {entry["name"].rstrip("/"): entry["size"] for entry in store.ls(path, detail=True)}
+    # A folder that was made in the console is an object too, and appears in its own listing.
+    return {
+        os.path.basename(name): size for name, size in listed.items() if name != path.rstrip("/")
+    }
 
 
 def cache_folder() -> Path:

@@ -4,10 +4,11 @@ import argparse
 
 from seqjax import console
 from seqjax.cli.options import add_model, overrides_of
+from seqjax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    add_model(parser, "mesh.fsdp=-1")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format", choices=("seqjax", "hf"), default="seqjax", help="hf loads in transformers"
@@ -19,6 +20,9 @@ def run(options: argparse.Namespace) -> None:
     from seqjax.evaluation.runtime import open_runtime
     from seqjax.storage.exports import write_export
 
+    for key in options.overrides:
+        if not key.startswith("mesh."):
+            raise UserError(f"{key} has no effect on export, which writes float32 weights.")
     runtime = open_runtime(options.model, overrides_of(options))
     out = files.resolve(options.out)
     write_export(runtime.stored.description, lambda: runtime.params, out, options.format == "hf")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from seqjax import console
 from seqjax.cli import evaluate, export, generate, launch, plan, plot, predict, prepare, train
 from seqjax.cli.options import Parser, split_overrides
 from seqjax.config.cluster import COOPERATING, cluster_from_environment
@@ -52,7 +53,10 @@ def run(arguments: Sequence[str]) -> int:
         COMMANDS[options.command].run(options)
         sys.stdout.flush()
     except SeqjaxError as error:
-        print(error if isinstance(error, Preempted) else f"error: {error}", file=sys.stderr)
+        if isinstance(error, Preempted):
+            console.say(str(error))
+        else:
+            print(f"error: {error}", file=sys.stderr)
         return error.status
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
@@ -63,6 +67,15 @@ def run(arguments: Sequence[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         is_mistake = isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError)
         return Exit.USER_ERROR if is_mistake else Exit.FAILED
+    except RuntimeError as error:  # Training explains this itself, with its own remedies.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print(
+            f"error: out of device memory: {str(error).splitlines()[0][:200]}\nSplit the model "
+            "over the devices with --config.mesh.fsdp=-1, or lower batch.tokens and batch.length.",
+            file=sys.stderr,
+        )
+        return Exit.USER_ERROR
     return Exit.FINISHED
 
 

@@ -48,11 +48,11 @@ def add_paths(parser: argparse.ArgumentParser, flag: str, doc: str, required: bo
     )
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, example: str = "precision.compute=bfloat16") -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a run folder, an export, a Hugging Face folder or a hub id"
     )
-    add_overrides(parser, "precision.compute=bfloat16")
+    add_overrides(parser, example)
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

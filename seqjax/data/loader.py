@@ -7,7 +7,7 @@ import grain
 import jax
 import numpy as np
 
-from seqjax.data.plans import Batch, Batches, Shape
+from seqjax.data.plans import Batch, Batches, Selection, Shape
 from seqjax.parallel.layout import BatchLayout
 
 DeviceBatch = dict[str, jax.Array]
@@ -16,9 +16,9 @@ DeviceBatch = dict[str, jax.Array]
 _PREFETCH = 2
 
 
-def host_batch(batches: Batches, step: int, layout: BatchLayout) -> Batch:
-    """This host's rows of batch `step`. The other hosts' rows are never read."""
-    items, shape = batches.plan[step]
+def host_batch(batches: Batches, selection: Selection, layout: BatchLayout) -> Batch:
+    """This host's rows of a batch. The other hosts' rows are never read."""
+    items, shape = selection
     numbers = layout.local_rows(shape.rows)
     real = numbers < len(items)
     batch = {}
@@ -45,12 +45,17 @@ def abstract_batch(
 def load(batches: Batches, steps: range, layout: BatchLayout) -> Iterator[Iterator[DeviceBatch]]:
     """The batches of `steps`, read and copied to the devices in the background."""
 
-    def to_devices(batch: Batch) -> DeviceBatch:
-        return jax.make_array_from_process_local_data(layout.sharding, batch)
+    def device_batch(step: int) -> DeviceBatch:
+        selection = batches.plan[step]
+        whole = layout.cut(selection.shape.rows)
+        return {
+            name: jax.make_array_from_process_local_data(layout.sharding, x, whole + x.shape[2:])
+            for name, x in host_batch(batches, selection, layout).items()
+        }
 
     dataset = (
         grain.MapDataset.source(steps)
-        .map(lambda step: to_devices(host_batch(batches, step, layout)))
+        .map(device_batch)
         # One thread: grain's default pool spends its time contending for the interpreter.
         .to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.config.schema import PerformanceConfig
 from seqjax.data.records import Facts
 from seqjax.data.remote import BlockCache, shared_cache
@@ -106,7 +106,13 @@ class Prepared:
 
     def held_out(self) -> Split:
         """What to evaluate on: the validation split if there is one, else everything."""
-        return self.split("valid" if self.has("valid") else "train")
+        if not self.has("valid"):
+            return self.split("train")
+        console.notice(
+            f"only the validation split of {self.folder} is scored. To score all of a set, prepare "
+            "it with --config.data.valid_fraction=0."
+        )
+        return self.split("valid")
 
 
 def open_if_prepared(paths: Sequence[str]) -> list[Prepared]:

@@ -157,7 +157,7 @@ class Column:
             data = self._cache.read(path, shard["sha256"], offset, size)
         else:
             # A mapping would pin a file descriptor for each of over a thousand shards.
-            with open(path, "rb") as file:
+            with open(path, "rb", buffering=0) as file:
                 file.seek(offset)
                 data = file.read(size)
         if len(data) != size:

@@ -146,6 +146,12 @@ def _is_litter(member: str) -> bool:
     return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in parts)
 
 
+def _is_ours(folder: str) -> bool:
+    """Prepared data or a model; or the run that this very command has just begun."""
+    marks = (os.path.join("tokenizer", "info.json"), ".train.lock")
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in marks)
+
+
 def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # A link to a folder that is being read already.
@@ -158,7 +164,7 @@ def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]
             continue
         if not os.path.isdir(path):
             yield path
-        elif os.path.exists(os.path.join(path, "tokenizer", "info.json")):
+        elif _is_ours(path):
             skipped.add("folders that seqjax wrote", path)
         else:
             yield from _walk(path, skipped, above | {real})

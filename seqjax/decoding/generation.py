@@ -32,6 +32,11 @@ def round_up(size: int, least: int, most: int) -> int:
     return min(most, max(least, 1 << (size - 1).bit_length()))
 
 
+def batch_rows(count: int) -> int:
+    """Batches have 1, 4, 16... rows: finished rows soon cost nothing, yet shapes stay few."""
+    return 4 ** (((count - 1).bit_length() + 1) // 2)
+
+
 class Generation:
     """Call `step` for each new token, and `finish` a row that should get no more."""
 
@@ -73,8 +78,7 @@ class Generation:
         return extended
 
     def _fit_slots(self) -> None:
-        """Batches have 1, 4, 16... rows: finished rows soon cost nothing, yet shapes stay few."""
-        size = 4 ** (((len(self.active) - 1).bit_length() + 1) // 2)
+        size = batch_rows(len(self.active))
         if size != len(self._slots):
             slots = self.active + self.active[-1:] * (size - len(self.active))
             if self._cache is not None:

@@ -32,7 +32,6 @@ class Syllabus:
     def __post_init__(self) -> None:
         if not self.paths:
             raise UserError("there is nothing to evaluate on. Give --data.")
-        files.require_existing(self.paths)
         for flag, value in (("--limit", self.limit), ("--stride", self.stride)):
             if value is not None and value < 1:
                 raise UserError(f"{flag} must be at least 1, but is {value}.")
@@ -49,6 +48,9 @@ class Exam(NamedTuple):
 @contextlib.contextmanager
 def open_exam(runtime: Runtime, syllabus: Syllabus) -> Iterator[Exam]:
     with contextlib.ExitStack() as stack, hosts.failing_together():
+        files.require_existing(syllabus.paths)
+        if runtime.config.data.columns and (syllabus.benchmark or open_if_prepared(syllabus.paths)):
+            raise UserError("--columns has no effect on a benchmark or on prepared data.")
         if syllabus.benchmark:
             exam = _benchmark_exam(runtime, syllabus, syllabus.benchmark)
         else:
@@ -105,8 +107,6 @@ def _open_split(runtime: Runtime, paths: Sequence[str]) -> Iterator[Split]:
             raise UserError("eval scores one prepared folder at a time.")
         prepared = Prepared(paths[0], config.performance.data_cache_gib)
         prepared.require_tokenizer(runtime.tokenizer, runtime.stored.origin)
-        if prepared.has("valid"):
-            console.notice(f"scoring the validation split of {paths[0]}.")
         yield prepared.held_out()
         return
     with tempfile.TemporaryDirectory(prefix="seqjax-") as scratch:

@@ -14,7 +14,7 @@ from seqjax.parallel.devices import start_devices
 from seqjax.storage.checkpoints import Checkpoint, list_checkpoints
 from seqjax.storage.metrics_log import EVALUATIONS, Metrics, read_metrics, write_metrics
 from seqjax.storage.models import open_checkpoint
-from seqjax.storage.run_folder import RUN_FILE, read_config
+from seqjax.storage.run_folder import RUN_FILE, has_ended
 
 _POLL_SECONDS = 2
 
@@ -26,6 +26,7 @@ def score_checkpoints(
     start_devices()
     folder = files.resolve(run)
     with hosts.failing_together():
+        files.require_existing(syllabus.paths)  # Now, and not after the wait.
         runtime = Runtime(open_checkpoint(_first_checkpoint(folder, follow)), overrides)
     with contextlib.ExitStack() as held, open_exam(runtime, syllabus) as exam:
         path = folder / EVALUATIONS / f"{exam.name}.jsonl"
@@ -54,8 +55,7 @@ def _next_step(folder: files.Path, passed: set[int], follow: bool) -> int | None
         kept = list_checkpoints(folder)
         if waiting := [checkpoint.step for checkpoint in kept if checkpoint.step not in passed]:
             return waiting[0]
-        # A run that was just extended has said so in its config, but not yet in a checkpoint.
-        if not follow or kept[-1].step >= (read_config(folder).train.steps or kept[-1].run_length):
+        if not follow or has_ended(folder, kept[-1].step):
             return None
         time.sleep(_POLL_SECONDS)
 

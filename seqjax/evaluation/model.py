@@ -1,5 +1,6 @@
 """What `seqjax.load` returns."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, Unpack
 
@@ -9,6 +10,7 @@ from seqjax.evaluation.exams import Syllabus, open_exam
 from seqjax.evaluation.runtime import Runtime
 from seqjax.tasks.lm_generation import GENERATE, PREDICT, DecodingOptions
 from seqjax.tasks.lm_likelihood import Query
+from seqjax.text.tokenizer import continuing
 
 T = TypeVar("T")
 
@@ -38,12 +40,13 @@ class Model:
         runtime, settings = self._runtime, GENERATE.with_options(decoding)
         shaped = runtime.prompter.shape(prompt, chat)
         ids = runtime.prompter.encode(shaped, "the prompt")
-        text = shaped if isinstance(shaped, str) else f"{prompt}\n"
-        show = on_text or len
-        show(text)
-        for _, piece in runtime.generator.continuations([ids], settings, [0]):
-            show(piece)
+        opening = shaped if isinstance(shaped, str) else f"{prompt}\n"
+        pieces = (piece for _, piece in runtime.generator.continuations([ids], settings, [0]))
+        text = ""
+        for piece in itertools.chain([opening], pieces):
             text += piece
+            if on_text:
+                on_text(piece)
         return text
 
     def predict(
@@ -65,8 +68,11 @@ class Model:
         prompter, queries = self._runtime.prompter, []
         for number, item in enumerate(_several(texts), 1):
             prompt, text = ("", item) if isinstance(item, str) else item
-            context = prompter.ids(prompter.shape(prompt, None) if prompt else "", f"text {number}")
+            shaped = prompter.shape(prompt, None) if prompt else ""
+            context = prompter.ids(shaped, f"text {number}")
             target = prompter.bare_ids(text, f"text {number}")
+            if prompt and isinstance(shaped, str):
+                target = continuing(context, prompter.ids(shaped + text, f"text {number}"), target)
             queries.append(Query(context, [*target, prompter.tokenizer.end_id]))
         return [found.log_probability for found in self._runtime.likelihoods(self._params, queries)]
 

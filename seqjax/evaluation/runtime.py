@@ -37,7 +37,7 @@ _ADJUSTABLE = (
     "data.line_documents",
     "data.separator",
 )
-_TOKENS_PER_DEVICE = 2048
+_TOKENS_PER_DEVICE = 4096
 _PROMPTS_AT_ONCE = 512  # These are sorted by length into batches, and then put back in order.
 
 
@@ -66,7 +66,8 @@ class Runtime:
 
     @functools.cached_property
     def generator(self) -> TextGenerator:
-        return TextGenerator(GPTStepper(self.task.model, self.params, self.mesh), self.tokenizer)
+        stepper = GPTStepper(self.task.model, self.params, self.mesh)
+        return TextGenerator(stepper, self.tokenizer, self.config.batch.tokens)
 
     def complete(
         self, prompts: Iterable[tuple[str, Prompt]], decoding: Decoding, chat: bool | None

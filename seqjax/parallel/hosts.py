@@ -184,8 +184,8 @@ def _end(failure: str) -> NoReturn:
     _ending.acquire()  # Never released: the watcher and the main thread may both get here.
     shown = cause if is_leader() else cause.partition("\n")[0]
     print(f"error: process {origin}: {shown}", file=sys.stderr, flush=True)
-    if is_leader():
-        time.sleep(8 * _POLL_SECONDS)  # It holds the store that the others learn the cause from.
+    # The others learn the cause from the coordinator's store. On a TPU that may not be the leader.
+    time.sleep(8 * _POLL_SECONDS)
     os._exit(status)
 
 

@@ -19,6 +19,7 @@ from seqjax.training.optimizers import build_optimizer
 from seqjax.training.state import check_heads_divide, count, trainable
 
 _BUSY_TOKENS = 4096  # Below this many tokens per micro-batch, an accelerator starts to idle.
+_LIVE_SHARE = 0.5  # Of one block's activations, what its backward pass holds at once.
 
 
 class Layout(NamedTuple):
@@ -115,6 +116,3 @@ class MemoryModel:
 
     def _micro_tokens(self, layout: Layout) -> int:
         return -(-self._rows // (layout.data * layout.fsdp * layout.accumulate)) * self._length
-
-
-_LIVE_SHARE = 0.5

@@ -22,8 +22,6 @@ class Checkpoint(NamedTuple):
     tokens: int
     rank: float | None
     """From the validation at this step, if there was one. Lower is better."""
-    run_length: int
-    """The step at which the run was to end, when this was saved."""
 
     def restore(self, part: str, placed: Any) -> Any:
         """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
@@ -58,9 +56,7 @@ def list_checkpoints(run: files.Path) -> list[Checkpoint]:
         except ValueError:
             raise UserError(f"the checkpoint {folder} is damaged. Move it away.") from None
         files.check_format(meta, FORMAT_VERSION, folder)
-        found.append(
-            Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"], meta["run_length"])
-        )
+        found.append(Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"]))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -72,14 +68,10 @@ def best_or_latest(checkpoints: list[Checkpoint]) -> Checkpoint:
 class CheckpointWriter:
     """Saves in the background, keeping the latest few and the best. Closing waits for the save."""
 
-    def __init__(self, run: files.Path, keep: int, run_length: int, tokenizer_fingerprint: str):
+    def __init__(self, run: files.Path, keep: int, tokenizer_fingerprint: str):
         _quiet_orbax()
         self._root = run / "checkpoints"
-        self._meta = {
-            "format_version": FORMAT_VERSION,
-            "tokenizer": tokenizer_fingerprint,
-            "run_length": run_length,
-        }
+        self._meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_fingerprint}
         earlier = list_checkpoints(run)
         self.latest_step = earlier[-1].step if earlier else 0
         self._best = min((c.rank for c in earlier if c.rank is not None), default=math.inf)

@@ -100,5 +100,9 @@ def write_description(family: Family, description: Description, folder: files.Pa
         settings["chat_template"] = template
     files.write_json(folder / "tokenizer_config.json", settings)
     # transformers carries a key that it does not know along, and we read it back.
-    config = their_config(family, description) | {"seqjax_facts": description.facts}
+    data = description.config.data
+    reading = {"separator": data.separator, "line_documents": data.line_documents}
+    config = their_config(family, description) | {
+        "seqjax": {"facts": description.facts, "data": reading}
+    }
     files.write_json(folder / "config.json", config)

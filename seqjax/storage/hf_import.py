@@ -79,8 +79,9 @@ def open_folder(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
             f"{rows - tokenizer.size:,} rows of the token table have no token, and are left out."
         )
     reader = _WeightReader(TensorFiles(folder), family, config.model.layers, rows, tokenizer.size)
-    facts = files.read_json(folder / "config.json").get("seqjax_facts", {})
-    return Description(config, tokenizer, facts), reader
+    ours = files.read_json(folder / "config.json").get("seqjax", {})  # If we exported it.
+    config = values.update(config, {"data": ours.get("data", {})})
+    return Description(config, tokenizer, ours.get("facts", {})), reader
 
 
 class _WeightReader:

@@ -1,6 +1,7 @@
 """The run folder: what it says about the model in it, and whether a command may continue it."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -63,6 +64,15 @@ def claim(folder: files.Path) -> None:
     """Marks the folder as a run's before anything else is put in it."""
     if not (folder / RUN_FILE).exists():
         files.write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION})
+
+
+def record_length(folder: files.Path, steps: int) -> None:
+    """Tells evaluation jobs where the run ends. Given in epochs, that depends on the data."""
+    files.write_json(folder / RUN_FILE, read_marker(folder / RUN_FILE) | {"steps": steps})
+
+
+def has_ended(folder: files.Path, latest_step: int) -> bool:
+    return latest_step >= read_marker(folder / RUN_FILE).get("steps", math.inf)
 
 
 def require_same_config(folder: files.Path, config: Config) -> None:

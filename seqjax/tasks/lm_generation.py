@@ -9,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from seqjax.decoding.generation import Generation
+from seqjax.decoding.generation import Generation, batch_rows
 from seqjax.decoding.sampling import Sampling
 from seqjax.errors import UserError, suggest
 from seqjax.layers.stack import unstack_blocks
 from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
-from seqjax.parallel.mesh import replicated, shard_count
+from seqjax.parallel.mesh import replicated
 from seqjax.tasks.task import Params
 from seqjax.text.tokenizer import Tokenizer
-
-_ROWS_PER_DEVICE = 16
 
 
 class DecodingOptions(TypedDict, total=False):
@@ -74,10 +72,6 @@ class GPTStepper:
     def __init__(self, model: GPT, params: Params, mesh: Mesh):
         self.context = model.model.context
         self._model, self._mesh = model, mesh
-        # A power of four, as decoding's batches are.
-        self.batch_rows = _ROWS_PER_DEVICE * 4 ** (
-            (shard_count(mesh, "batch").bit_length() - 1) // 2
-        )
         self._params = jax.jit(unstack_blocks)(params)
         outputs = (replicated(mesh), None)
         self._read = jax.jit(self._read_all, static_argnums=3, out_shardings=outputs)
@@ -123,20 +117,31 @@ def _take_rows(cache: Any, rows: jax.Array) -> Any:
 
 
 class TextGenerator:
-    def __init__(self, stepper: GPTStepper, tokenizer: Tokenizer):
-        self._stepper, self._tokenizer = stepper, tokenizer
+    def __init__(self, stepper: GPTStepper, tokenizer: Tokenizer, batch_tokens: int):
+        self._stepper, self._tokenizer, self._budget = stepper, tokenizer, batch_tokens
 
     def complete(
         self, prompts: Mapping[int, list[int]], decoding: Decoding
     ) -> Iterator[tuple[int, str]]:
         """Each numbered prompt's whole continuation, in batches of similar length."""
         order = sorted(prompts, key=lambda number: len(prompts[number]))
-        for first in range(0, len(order), self._stepper.batch_rows):
-            numbers = order[first : first + self._stepper.batch_rows]
+        while order:
+            rows = (
+                1  # Powers of four, as decoding's batches are, while their tokens fit the budget.
+            )
+            while rows < len(order) and self._fits(
+                [prompts[n] for n in order[: 4 * rows]], decoding
+            ):
+                rows *= 4
+            numbers, order = order[:rows], order[rows:]
             texts = [""] * len(numbers)
             for row, piece in self.continuations([prompts[n] for n in numbers], decoding, numbers):
                 texts[row] += piece
             yield from zip(numbers, texts, strict=True)
+
+    def _fits(self, prompts: list[list[int]], decoding: Decoding) -> bool:
+        longest = min(len(prompts[-1]) + decoding.max_new_tokens, self._stepper.context)
+        return batch_rows(len(prompts)) * longest <= self._budget
 
     def continuations(
         self, prompts: Sequence[list[int]], decoding: Decoding, row_numbers: Sequence[int]

@@ -21,7 +21,7 @@ from seqjax.data.records import PAIR, TEXT, Facts, Record
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
 from seqjax.text.chat import PLAIN_TEMPLATE, ChatFormat
-from seqjax.text.tokenizer import Tokenizer, UnencodableText
+from seqjax.text.tokenizer import Tokenizer, UnencodableText, continuing
 
 Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
 """Runs of ids, each with whether it is scored."""
@@ -78,7 +78,7 @@ _SCORED = ("text", "completion", "assistant")
 
 
 def _runs(records: Sequence[Record], tokenizer: Tokenizer, facts: Facts) -> Iterator[Runs]:
-    plain = [(r, text) for r in records if r.names in (TEXT, PAIR) for text in r.texts]
+    plain = [(r, text) for r in records if r.names in (TEXT, PAIR) for text in _texts_to_encode(r)]
     try:
         encoded = iter(tokenizer.encode([text for _, text in plain]))
     except UnencodableText as error:
@@ -91,8 +91,19 @@ def _runs(records: Sequence[Record], tokenizer: Tokenizer, facts: Facts) -> Iter
             except (UserError, UnencodableText) as error:
                 raise UserError(f"{record.where}: {error}") from None
         else:
+            runs: Runs = [(next(encoded), record.names == TEXT)]
+            if record.names == PAIR:
+                joined, alone = next(encoded).tolist(), next(encoded).tolist()
+                runs.append((continuing(list(runs[0][0]), joined, alone), True))
             yield [
                 (tokenizer.prefix * record.starts, False),
-                *((next(encoded), name in _SCORED) for name in record.names),
+                *runs,
                 ([tokenizer.end_id] * record.ends, True),
             ]
+
+
+def _texts_to_encode(record: Record) -> tuple[str, ...]:
+    if record.names == PAIR:
+        prompt, completion = record.texts
+        return prompt, prompt + completion, completion
+    return record.texts

@@ -9,7 +9,7 @@ from typing import NoReturn
 import jinja2.sandbox
 
 from seqjax.errors import UserError
-from seqjax.text.tokenizer import Tokenizer
+from seqjax.text.tokenizer import Tokenizer, continuing
 
 Message = tuple[str, str]
 """A role and its text."""
@@ -64,17 +64,19 @@ class ChatFormat:
             for count, is_reply in ((index, False), (index + 1, True))
         ]
         runs, before = [], ""
+        before_ids: list[int] = []
         for count, inviting, is_reply in cuts + [(len(messages), True, False)] * for_reply:
             text = self._render(messages[:count], inviting)
             if not text.startswith(before):
                 raise UserError(
                     "the chat template rewrites earlier turns, so the replies cannot be told apart."
                 )
-            ids = self._encode(text[len(before) :])
+            joined = self._encode(text)
+            ids = continuing(before_ids, joined, self._encode(text[len(before) :]))
             if is_reply and self._tokenizer.end_id not in ids:
                 ids.append(self._tokenizer.end_id)
             runs.append((ids, is_reply))
-            before = text
+            before, before_ids = text, joined
         return runs
 
     def _render(self, messages: Sequence[Message], inviting: bool) -> str:

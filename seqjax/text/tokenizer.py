@@ -25,6 +25,14 @@ class UnencodableText(Exception):
         self.index = index
 
 
+def continuing(before: list[int], joined: list[int], alone: list[int]) -> list[int]:
+    """The ids of a text that follows another: its part of the `joined` ids, if a cut falls there.
+
+    Encoded `alone`, it would gain a space from tokenizers that put one before every text.
+    """
+    return joined[len(before) :] if joined[: len(before)] == before else alone
+
+
 class Tokenizer(abc.ABC):
     """Text to ids and back. Text that spells a special token is encoded as ordinary text."""
 

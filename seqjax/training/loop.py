@@ -50,6 +50,10 @@ def run_updates(
                 checkpoints.close()
                 raise _diverged(reporter.skipped_in_a_row, checkpoints.latest_step)
 
+            if stop_signal and validating and not last:
+                # The machine may be gone in seconds, and a validation can take minutes.
+                console.notice(f"the validation of step {step} is left out, to stop in time.")
+                validating = False
             with reporter.paused():
                 validation = validate(state.params) if validate and validating else {}
             if logging:

@@ -84,6 +84,7 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     latest = next(reversed(list_checkpoints(job.folder)), None)
     steps = range(latest.step if latest else 0, trainer.steps)
     hosts.agree({"latest checkpoint": steps.start})
+    hosts.on_leader(lambda: run_folder.record_length(job.folder, steps.stop))
     if not steps:
         console.say(
             f"{job.folder} has finished {steps.start} updates. Raise train.steps or train.epochs "
@@ -102,9 +103,7 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
         log = MetricsLog(job.folder, steps.start) if hosts.is_leader() else None
         if log:
             stack.callback(log.close)
-        writer = CheckpointWriter(
-            job.folder, config.train.keep, steps.stop, run.tokenizer.fingerprint
-        )
+        writer = CheckpointWriter(job.folder, config.train.keep, run.tokenizer.fingerprint)
         stack.callback(writer.close)
         show = stack.enter_context(console.progress("training", steps.stop, plain_lines=False))
         reporter = Reporter(steps, latest.tokens if latest else 0, mfu_per_token, show, log)

@@ -68,7 +68,8 @@ def establish(job: Job) -> Folders:
         prepared.require_tokenizer(tokenizer, owner)
     folders = {"train": [str(p.folder) for p in train], "valid": [str(p.folder) for p in valid]}
 
-    datasets = Datasets(folders, config)
+    with console.quiet():  # The run opens them again, and gives their notices then.
+        datasets = Datasets(folders, config)
     inputs = datasets.identify() | {"tokenizer": tokenizer.fingerprint}
     inputs |= {"--init": job.init} if job.init else {}
     if resuming:
@@ -125,6 +126,12 @@ def _prepare_data(
 
 def _require_settings_hold(job: Job, prepared: Prepared) -> None:
     """A setting for raw files cannot act on data that is prepared already."""
+    separator, facts = job.config.data.separator, prepared.manifest["facts"]
+    if separator not in ("", prepared.manifest["settings"]["separator"]) and not facts["prompted"]:
+        console.notice(
+            f'{prepared.folder} is taken as plain documents. If its lines are "question '
+            f"{separator} answer\", prepare it again with --config.data.separator='{separator}'."
+        )
     for name, value in settings_of(job.config.data).items():
         if f"data.{name}" not in job.chosen:
             continue

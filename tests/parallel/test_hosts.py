@@ -62,7 +62,7 @@ def test_two_hosts_match_one_save_together_and_resume_on_one(job, train, corpus,
     statuses, _, errors = ends(processes)
     assert statuses == [75, 75], errors
     assert kept_steps(run) == [lines_in(run)] and lines_in(run) < 120
-    assert all(f"saved at step {lines_in(run)}." in text for text in errors)
+    assert f"saved at step {lines_in(run)}." in errors[0]
     assert "kernels:" in errors[0] and "kernels:" not in errors[1]
 
     seqjax.train(SETTINGS, data=corpus, out=run)

@@ -13,7 +13,7 @@ from seqjax.errors import UserError
 from seqjax.parallel.mesh import build_mesh
 from seqjax.planning import report
 from seqjax.training.trainer import Trainer
-from tests.support import make_task
+from tests.support import make_task, random_params
 
 
 @pytest.fixture
@@ -86,7 +86,8 @@ def test_the_compiler_is_asked_about_the_real_step(monkeypatch):
     monkeypatch.setattr(topologies, "get_topology_desc", lambda **_: described)
     found = report._ask_compiler(make_task({"mesh.fsdp": -1}), parse_machine("v5e-4"))
     assert found["accepted"] and not found["splash_attention"]
-    assert found["total"] >= found["state"] + found["temporaries"] > found["state"] > 0
+    weights = sum(x.nbytes for x in jax.tree.leaves(random_params(make_task())))
+    assert found["state"] == pytest.approx(3 * weights / 4, rel=0.1)  # With Adam's two moments.
 
 
 def compiled(settings):

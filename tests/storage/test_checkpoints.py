@@ -14,7 +14,7 @@ from tests.support import kept_steps, logged
 
 
 def save(run, ranks):
-    with contextlib.closing(CheckpointWriter(files.Path(run), 1, 9, "")) as writer:
+    with contextlib.closing(CheckpointWriter(files.Path(run), 1, "")) as writer:
         for step, rank in ranks.items():
             writer.save(step, 0, rank, {"w": jnp.ones(2)}, {"m": jnp.ones(2)})
 

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import sentencepiece
 
 import seqjax
 from seqjax.data.prepared import Prepared
@@ -11,6 +12,7 @@ from seqjax.text.chat import ChatFormat
 from seqjax.text.loading import open_tokenizer
 from tests.support import (
     TINY,
+    documents,
     kept_steps,
     logged,
     saved_arrays,
@@ -254,3 +256,31 @@ def test_a_mixture_has_a_validation_loss_for_each_set(trained, tmp_path):
     assert kept_steps(tmp_path / "run") == [20]
     with pytest.raises(UserError, match=r"3 weight.* for 2"):
         seqjax.train(TINY, data=sets, out=tmp_path / "other", overrides={"data.weights": "1,3,1"})
+
+
+def test_a_tokenizer_that_puts_a_space_before_every_text_adds_none_to_a_completion(tmp_path):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(99)),
+        model_writer=model,
+        vocab_size=32,
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (tmp_path / "theirs.model").write_bytes(model.getvalue())
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "the cat", "completion": " sat"}])
+    seqjax.prepare(data, tmp_path / "out", tokenizer=tmp_path / "theirs.model")
+    assert documents(tmp_path / "out") == ["the cat sat"]
+
+
+def test_separated_lines_that_were_prepared_as_plain_text_are_pointed_out(
+    trained, tmp_path, capsys
+):
+    seqjax.train(
+        "finetune",
+        data=trained / "data",
+        init=trained,
+        out=tmp_path,
+        overrides=QUICK | {"train.epochs": 0.1},
+    )
+    assert "is taken as plain documents" in capsys.readouterr().err

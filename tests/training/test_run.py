@@ -209,3 +209,18 @@ def test_dropout_acts_in_training_only(train):
         logged(dropped, "valid_loss")[-1],
         1e-6,
     )
+
+
+def test_the_run_folder_may_lie_inside_the_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "texts.jsonl")
+    for steps in (1, 2):
+        run = seqjax.train(TINY, data=".", overrides={"train.steps": steps})
+    assert kept_steps(run)[-1] == 2
+
+
+def test_a_stop_does_not_wait_for_a_validation(train, tmp_path, monkeypatch):
+    before_update(monkeypatch, lambda step, _: step == 5 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(seqjax.Preempted):
+        train(settings={"train.eval_every": 5})
+    assert kept_steps(tmp_path / "run") == [5] and not logged(tmp_path / "run", "valid_loss")
