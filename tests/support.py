@@ -1,5 +1,6 @@
 """Small configs and data that the tests write for themselves."""
 
+import io
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import time
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import sentencepiece
 
 from seqjax import files
 from seqjax.config.loading import load_config
@@ -194,3 +196,15 @@ def before_update(monkeypatch, action):
         return update(self, state, batch, step, action(step, rate) or rate)
 
     monkeypatch.setattr(Trainer, "update", wrapped)
+
+
+def foreign_sentencepiece(**settings):
+    """A model as other people train them, with SentencePiece's own defaults."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(99)),
+        model_writer=model,
+        minloglevel=2,
+        **{"vocab_size": 30} | settings,
+    )
+    return model.getvalue()

@@ -1,6 +1,5 @@
 """That these maps agree with transformers itself is checked by benchmarks/parity.py."""
 
-import io
 import json
 import shutil
 
@@ -9,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -21,7 +19,14 @@ from seqjax.storage.run_folder import Description
 from seqjax.text.characters import CharacterTokenizer
 from seqjax.text.conversion import as_tokenizer_json
 from seqjax.text.sentence_piece import SentencePieceTokenizer
-from tests.support import MODERN, assert_close, make_task, random_params, sentences
+from tests.support import (
+    MODERN,
+    assert_close,
+    foreign_sentencepiece,
+    make_task,
+    random_params,
+    sentences,
+)
 
 LLAMA = MODERN | {"model.qk_norm": False, "model.rotary_base": 500.0}
 TOKENIZER = CharacterTokenizer.of("abcdefg \n")
@@ -170,14 +175,6 @@ def test_sentencepiece_gives_the_same_ids_as_tokenizer_json(converted, text):
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_a_sentencepiece_model_with_default_settings_converts_too(kind):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences(99)),
-        model_writer=model,
-        vocab_size=32,
-        model_type=kind,
-        minloglevel=2,
-    )
-    tokenizer = SentencePieceTokenizer(model.getvalue())
+    tokenizer = SentencePieceTokenizer(foreign_sentencepiece(model_type=kind))
     texts = [" the  ｃat sat. ", *sentences(5, seed=1)]
     np.testing.assert_equal(as_tokenizer_json(tokenizer).encode(texts), tokenizer.encode(texts))

@@ -3,7 +3,6 @@ import json
 
 import numpy as np
 import pytest
-import sentencepiece
 
 import seqjax
 from seqjax.data.prepared import Prepared
@@ -13,6 +12,7 @@ from seqjax.text.loading import open_tokenizer
 from tests.support import (
     TINY,
     documents,
+    foreign_sentencepiece,
     kept_steps,
     logged,
     saved_arrays,
@@ -259,15 +259,7 @@ def test_a_mixture_has_a_validation_loss_for_each_set(trained, tmp_path):
 
 
 def test_a_tokenizer_that_puts_a_space_before_every_text_adds_none_to_a_completion(tmp_path):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences(99)),
-        model_writer=model,
-        vocab_size=32,
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    (tmp_path / "theirs.model").write_bytes(model.getvalue())
+    (tmp_path / "theirs.model").write_bytes(foreign_sentencepiece(remove_extra_whitespaces=False))
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "the cat", "completion": " sat"}])
     seqjax.prepare(data, tmp_path / "out", tokenizer=tmp_path / "theirs.model")
     assert documents(tmp_path / "out") == ["the cat sat"]

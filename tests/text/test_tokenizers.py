@@ -1,8 +1,6 @@
-import io
 import json
 
 import pytest
-import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -11,7 +9,7 @@ from seqjax.errors import UserError
 from seqjax.text.characters import CharacterTokenizer
 from seqjax.text.loading import open_tokenizer, stored_tokenizer
 from seqjax.text.sentence_piece import SentencePieceTokenizer
-from tests.support import sentences, write_word_tokenizer
+from tests.support import foreign_sentencepiece, sentences, write_word_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -69,15 +67,7 @@ def test_a_tokenizer_json_never_truncates_and_keeps_special_spellings_as_text(tm
 
 
 def test_a_foreign_model_without_an_end_token_gets_one(tmp_path):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences(50)),
-        model_writer=model,
-        vocab_size=30,
-        eos_id=-1,
-        minloglevel=2,
-    )
-    (tmp_path / "theirs.model").write_bytes(model.getvalue())
+    (tmp_path / "theirs.model").write_bytes(foreign_sentencepiece(eos_id=-1))
     tokenizer = open_tokenizer(str(tmp_path / "theirs.model"))
     assert (tokenizer.size, tokenizer.end_id) == (31, 30)
     assert tokenizer.decode([*tokenizer.encode(["the cat"])[0], 30]) == "the cat"
