@@ -61,9 +61,8 @@ def _next_step(folder: files.Path, passed: set[int], follow: bool) -> int | None
 
 
 def _first_checkpoint(folder: files.Path, follow: bool) -> Checkpoint:
-    if follow and not (folder / RUN_FILE).exists():
-        files.require_empty(folder, "a seqjax run")
-    elif not (folder / RUN_FILE).exists():
+    names = files.visible_names(folder)
+    if RUN_FILE not in names and (names or not follow):  # A run to follow may be yet to start.
         raise UserError(f"{folder} is not a run folder, so it has no checkpoints to go through.")
     if not list_checkpoints(folder):
         if not follow:

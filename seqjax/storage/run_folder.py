@@ -54,9 +54,9 @@ def read_config(folder: files.Path) -> Config:
 def check_claimable(folder: files.Path) -> None:
     if "\\" in str(folder):  # Orbax would save there, and then fail to restore.
         raise UserError(f"checkpoints cannot be kept in a path with a backslash: {folder}")
-    if RUN_FILE in files.visible_names(folder):
+    if RUN_FILE in (names := files.visible_names(folder)):
         read_marker(folder / RUN_FILE)
-    else:
+    elif names:
         files.require_empty(folder, "a seqjax run")
 
 

@@ -43,9 +43,9 @@ def run_updates(
             saving = _is_due(step, every.checkpoint_every)
             if logging or saving or stop_signal or reporter.skipped_in_a_row:
                 reporter.catch_up()
-            if reporter.skipped_in_a_row >= (
-                min(2, every.max_skipped) if last else every.max_skipped
-            ):
+            # A run that ends among skipped updates has not recovered, however short it is.
+            patience = min(2, every.max_skipped) if last else every.max_skipped
+            if reporter.skipped_in_a_row >= patience:
                 reporter.log({})
                 checkpoints.close()
                 raise _diverged(reporter.skipped_in_a_row, checkpoints.latest_step)
