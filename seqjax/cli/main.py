@@ -80,4 +80,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Whatever the locale.
     sys.exit(run(sys.argv[1:]))

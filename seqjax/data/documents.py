@@ -54,7 +54,13 @@ def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record
 
 def _separated(lines: Iterable[tuple[str, str]], separator: str) -> Iterator[Record]:
     for where, line in lines:
-        question, found, answer = line.rpartition(separator)
+        question, found, answer = line.partition(separator)
+        if separator in answer:
+            cause = " Its lines end in a lone carriage return." if "\r" in line else ""
+            raise UserError(
+                f"{where}: {separator} occurs more than once, so the answer's start is unclear."
+                f'{cause}\nGive one pair to a line, or use JSON Lines: "prompt" and "completion".'
+            )
         if found:
             yield Record(PAIR, (f"{question.strip()} {separator}", f" {answer.strip()}"), where)
         elif line.strip():

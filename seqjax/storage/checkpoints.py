@@ -1,6 +1,7 @@
 """Checkpoints: checkpoints/STEP/ holds "params", "optimizer" and "meta", each readable alone."""
 
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -33,7 +34,6 @@ class Checkpoint(NamedTuple):
         except Exception as error:  # Orbax passes on whatever its storage layer raises.
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
-            _ignore_late_callbacks()
             raise UserError(
                 f"the checkpoint {self.folder} cannot be read: {_first_line(error)}\n"
                 "If it is damaged, move that folder away to fall back on an earlier one."
@@ -109,6 +109,12 @@ class CheckpointWriter:
         self.latest_step = step
         self._best = self._best if rank is None else rank
 
+    def raise_if_failed(self) -> None:
+        """Orbax itself would keep a failed save quiet until the next, which may be hours away."""
+        if not self._manager.is_saving_in_progress():
+            with self._reporting_failure():
+                self._manager.wait_until_finished()
+
     def close(self) -> None:
         with self._reporting_failure():
             self._manager.close()
@@ -118,7 +124,6 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
-            _ignore_late_callbacks()
             raise SeqjaxError(
                 f"a checkpoint could not be saved in {self._root}: {_first_line(error)}\n"
                 "Earlier checkpoints are whole. Check the space and permissions there, then run "
@@ -129,8 +134,10 @@ class CheckpointWriter:
 def _quiet_orbax() -> None:
     """Orbax logs 50 lines per save, and a traceback for each failure that it also raises."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _ignore_late_callbacks()
 
 
+@functools.cache
 def _ignore_late_callbacks() -> None:
     """After a failure, reads and writes still under way complain that nobody awaits them."""
     report = sys.unraisablehook

@@ -58,6 +58,7 @@ def run_updates(
                 validation = validate(state.params) if validate and validating else {}
             if logging:
                 reporter.log(validation)
+                checkpoints.raise_if_failed()
 
             rank = trainer.task.rank(validation) if validation else None
             # Weights that give skipped updates are suspect, and must not push out good ones.
