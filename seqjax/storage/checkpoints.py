@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Checkpoint(NamedTuple):
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
             raise UserError(
-                f"the checkpoint {self.folder} cannot be read: {_first_line(error)}\n"
+                f"the checkpoint {self.folder} cannot be read: {_cause(error)}\n"
                 "If it is damaged, move that folder away to fall back on an earlier one."
             ) from error
 
@@ -125,7 +126,7 @@ class CheckpointWriter:
             yield
         except Exception as error:
             raise SeqjaxError(
-                f"a checkpoint could not be saved in {self._root}: {_first_line(error)}\n"
+                f"a checkpoint could not be saved in {self._root}: {_cause(error)}\n"
                 "Earlier checkpoints are whole. Check the space and permissions there, then run "
                 "the same command to continue."
             ) from error
@@ -140,11 +141,15 @@ def _quiet_orbax() -> None:
 @functools.cache
 def _ignore_late_callbacks() -> None:
     """After a failure, reads and writes still under way complain that nobody awaits them."""
+    logging.getLogger("asyncio").addFilter(lambda line: "never retrieved" not in line.getMessage())
     report = sys.unraisablehook
     sys.unraisablehook = lambda late: (
         None if str(late.exc_value) == "Event loop is closed" else report(late)
     )
 
 
-def _first_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
+    """TensorStore puts the cause last, after a paragraph of paths."""
+    if cause := re.search(r"OS error \d+: [^\]\n]+", str(error)):
+        return cause[0]
     return str(error).partition("\n")[0].partition(" [source locations")[0][:400]

@@ -45,7 +45,9 @@ def test_a_run_stopped_in_every_way_ends_bit_identical(command, tmp_path):
     process = start(*command, run)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (90_000, 90_000))
     errors = process.communicate()[1]
-    assert process.returncode == 1 and "could not be saved" in errors, errors
+    assert process.returncode == 1 and "could not be saved" in errors and "too large" in errors, (
+        errors
+    )
     assert "Traceback" not in errors and kept_steps(run) == kept
 
     assert finish(*command, run)[0] == 0
