@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from seqjax import console
@@ -134,7 +135,8 @@ def failing_together() -> Iterator[None]:
             cause, status = f"another process died or cannot be reached ({detail})", Exit.FAILED
         else:
             summary = f"{type(error).__name__}: {error}".partition("\n")[0]
-            cause, status = f"{summary}\n{traceback.format_exc()}", Exit.FAILED
+            details = "" if isinstance(error, OSError) else f"\n{traceback.format_exc()}"
+            cause, status = summary + details, Exit.FAILED
         failure = json.dumps([jax.process_index(), status, cause])
         with contextlib.suppress(
             Exception
@@ -145,8 +147,6 @@ def failing_together() -> Iterator[None]:
 
 def _store() -> Any:
     """The coordinator's key-value store. JAX keeps it private; Orbax depends on it too."""
-    from jax._src import distributed
-
     return distributed.global_state.client
 
 
@@ -184,8 +184,8 @@ def _end(failure: str) -> NoReturn:
     _ending.acquire()  # Never released: the watcher and the main thread may both get here.
     shown = cause if is_leader() else cause.partition("\n")[0]
     print(f"error: process {origin}: {shown}", file=sys.stderr, flush=True)
-    # The others learn the cause from the coordinator's store. On a TPU that may not be the leader.
-    time.sleep(8 * _POLL_SECONDS)
+    if distributed.global_state.process_id == 0:  # On a TPU, the coordinator may not be the leader.
+        time.sleep(8 * _POLL_SECONDS)  # It holds the store that the others learn the cause from.
     os._exit(status)
 
 

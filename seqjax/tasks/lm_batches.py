@@ -70,7 +70,7 @@ def scored_once(split: Split, length: int, scope: Scope) -> tuple[Batches, bool]
     spans = windows(starts, stops, length, scope.stride or length)
     total = (stops - starts).sum()
     if sampled := 0 < scope.most_tokens < total:
-        count = max(1, len(spans) * scope.most_tokens // total)
+        count = -(-len(spans) * scope.most_tokens // total)
         spans = spans[np.linspace(0, len(spans) - 1, count, dtype=int)]
         console.notice(
             f"each validation reads {(spans[:, 2] - spans[:, 1]).sum():,} of the {total:,} "

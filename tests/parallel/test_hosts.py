@@ -120,6 +120,7 @@ def test_one_failure_ends_every_host_with_its_cause(job, train, tmp_path, fault)
     if fault == "death":
         assert "another process died" in errors[0] or "heartbeat" in errors[0]
     else:
+        assert statuses == [1, 1]
         assert all("process 0: FileNotFoundError" in text for text in errors)
 
 
