@@ -68,7 +68,7 @@ class Reporter:
             scores = "".join(
                 f"  valid {name} {value:.4f}"
                 for name, value in validation.items()
-                if name.endswith(("loss", "bits_per_byte"))
+                if name.endswith("loss")
             )
             console.say(self._status() + scores)
         self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()
