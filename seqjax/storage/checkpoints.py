@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import math
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -150,6 +151,6 @@ def _ignore_late_callbacks() -> None:
 
 def _cause(error: Exception) -> str:
     """TensorStore puts the cause last, after a paragraph of paths."""
-    if cause := re.search(r"OS error \d+: [^\]\n]+", str(error)):
-        return cause[0]
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return f"{os.strerror(int(code[1]))}."
     return str(error).partition("\n")[0].partition(" [source locations")[0][:400]

@@ -126,22 +126,23 @@ class TextGenerator:
         """Each numbered prompt's whole continuation, in batches of similar length."""
         order = sorted(prompts, key=lambda number: len(prompts[number]))
         while order:
-            rows = (
-                1  # Powers of four, as decoding's batches are, while their tokens fit the budget.
-            )
-            while rows < len(order) and self._fits(
-                [prompts[n] for n in order[: 4 * rows]], decoding
-            ):
-                rows *= 4
+            rows = self._rows_that_fit([len(prompts[number]) for number in order], decoding)
             numbers, order = order[:rows], order[rows:]
             texts = [""] * len(numbers)
             for row, piece in self.continuations([prompts[n] for n in numbers], decoding, numbers):
                 texts[row] += piece
             yield from zip(numbers, texts, strict=True)
 
-    def _fits(self, prompts: list[list[int]], decoding: Decoding) -> bool:
-        longest = min(len(prompts[-1]) + decoding.max_new_tokens, self._stepper.context)
-        return batch_rows(len(prompts)) * longest <= self._budget
+    def _rows_that_fit(self, lengths: list[int], decoding: Decoding) -> int:
+        """The largest of decoding's batch sizes for which the first prompts fit the budget."""
+        rows = 1
+        while rows < len(lengths):
+            more = batch_rows(rows + 1)
+            longest = min(max(lengths[:more]) + decoding.max_new_tokens, self._stepper.context)
+            if more * longest > self._budget:
+                break
+            rows = more
+        return rows
 
     def continuations(
         self, prompts: Sequence[list[int]], decoding: Decoding, row_numbers: Sequence[int]
