@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 
 from seqjax import files
 from seqjax.errors import SeqjaxError, UserError
+from seqjax.parallel import hosts
 
 FORMAT_VERSION = 1
 
@@ -126,16 +127,30 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
-            raise SeqjaxError(
-                f"a checkpoint could not be saved in {self._root}: {_cause(error)}\n"
-                "Earlier checkpoints are whole. Check the space and permissions there, then run "
-                "the same command to continue."
-            ) from error
+            raise _not_saved(self._root, error) from error
+
+
+def _not_saved(place: object, error: BaseException) -> SeqjaxError:
+    return SeqjaxError(
+        f"a checkpoint could not be saved in {place}: {_cause(error)}\n"
+        "Earlier checkpoints are whole. Check the space and permissions there, then run the same "
+        "command to continue."
+    )
+
+
+def _overhear_orbax(line: logging.LogRecord) -> bool:
+    """When a save fails on one host, Orbax only logs it, and all wait ten minutes at a barrier."""
+    error = line.exc_info[1] if line.exc_info else None
+    if error and "background save thread" in line.getMessage() and not hosts.is_alone():
+        with hosts.failing_together():
+            raise _not_saved("the run folder", error)
+    return False
 
 
 def _quiet_orbax() -> None:
     """Orbax logs 50 lines per save, and a traceback for each failure that it also raises."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").addFilter(_overhear_orbax)
     _ignore_late_callbacks()
 
 
@@ -149,7 +164,7 @@ def _ignore_late_callbacks() -> None:
     )
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """TensorStore puts the cause last, after a paragraph of paths."""
     if code := re.search(r"os_error_code='(\d+)'", str(error)):
         return f"{os.strerror(int(code[1]))}."

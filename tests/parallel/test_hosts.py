@@ -1,6 +1,7 @@
 """Real processes that form one job over loopback."""
 
 import json
+import resource
 import signal
 import socket
 
@@ -122,6 +123,15 @@ def test_one_failure_ends_every_host_with_its_cause(job, train, tmp_path, fault)
     else:
         assert statuses == [1, 1]
         assert all("process 0: FileNotFoundError" in text for text in errors)
+
+
+def test_a_save_that_fails_on_one_host_ends_them_all(job, train):
+    command = [*train, "--config.mesh.fsdp=2", "--config.train.checkpoint_every=10"]
+    processes = job(command, command)
+    resource.prlimit(processes[1].pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    statuses, _, errors = ends(processes)
+    assert statuses == [1, 1], errors
+    assert "process 1: a checkpoint could not be saved" in errors[0]
 
 
 def test_a_missing_host_or_coordinator_is_reported(job, train):
