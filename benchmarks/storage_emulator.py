@@ -1,6 +1,6 @@
 """Prepares to, trains from, checkpoints to and resumes from an emulated gs:// bucket.
 
-python benchmarks/storage_emulator.py TEXT_FILE --emulator PATH/TO/gcp-storage-emulator
+python benchmarks/storage_emulator.py TEXT_FILE --emulator PYTHON_WITH_GCP_STORAGE_EMULATOR
 
 It needs root: it moves into a network namespace of its own, where only loopback exists.
 """
@@ -31,6 +31,21 @@ ONLY_THE_EMULATOR = {
     "NO_GCE_CHECK": "true",
     **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), NOBODY),
 }
+
+# Cloud Storage names an object's generation when it is downloaded, and TensorStore needs that
+# whenever it rewrites a manifest. The emulator leaves the header out, so it is added here.
+EMULATOR = """
+from gcp_storage_emulator.handlers import objects
+download = objects.download
+def with_generation(request, response, storage, *args, **kwargs):
+    download(request, response, storage, *args, **kwargs)
+    if response.status < 300:
+        found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+        response["x-goog-generation"] = found["generation"]
+objects.download = with_generation
+from gcp_storage_emulator.__main__ import main
+main()
+"""
 
 
 def check(text: str, scratch: pathlib.Path) -> bool:
@@ -84,7 +99,7 @@ def check(text: str, scratch: pathlib.Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
-    parser.add_argument("--emulator", default="gcp-storage-emulator")
+    parser.add_argument("--emulator", default=sys.executable)
     options = parser.parse_args()
     if "SEQJAX_OWN_NETWORK" not in os.environ:
         environment = os.environ | ONLY_THE_EMULATOR | {"SEQJAX_OWN_NETWORK": "1"}
@@ -100,7 +115,9 @@ def main() -> None:
     ]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen([options.emulator, *serve], stderr=subprocess.DEVNULL) as emulator,
+        subprocess.Popen(
+            [options.emulator, "-c", EMULATOR, *serve], stderr=subprocess.DEVNULL
+        ) as emulator,
     ):
         try:
             while emulator.poll() is None and socket.socket().connect_ex(("127.0.0.1", PORT)):
