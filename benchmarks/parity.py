@@ -16,11 +16,11 @@ import jax
 import numpy as np
 
 from seqjax import files
-from seqjax.decoding.generation import Generation
+from seqjax.decoding.generation import Generation, Prompts
 from seqjax.decoding.sampling import Sampling
+from seqjax.decoding.stepper import Stepper
 from seqjax.evaluation.runtime import open_runtime
 from seqjax.storage.exports import write_export
-from seqjax.tasks.lm_generation import GPTStepper
 from seqjax.text.characters import CharacterTokenizer
 
 MODELS = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -35,22 +35,23 @@ def compare(name: str, peer: str, scratch: pathlib.Path) -> bool:
         write_export(runtime.stored.description, lambda: runtime.params, files.Path(theirs), True)
     texts = [PROMPT] if isinstance(runtime.tokenizer, CharacterTokenizer) else [PROMPT, AWKWARD]
     (scratch / "texts.json").write_text(json.dumps(texts))
-    script = pathlib.Path(__file__).with_name("peer.py")
+    script = pathlib.Path(__file__).with_name("parity_peer.py")
     subprocess.run([peer, script, theirs, scratch / "texts.json", scratch / "out.npz"], check=True)
     expected = np.load(scratch / "out.npz")
 
-    ids = [runtime.prompter.ids(text, "") for text in texts]
+    prompter = runtime.completer("parity").prompter
+    ids = [prompter.ids(text, "") for text in texts]
     same_ids = ids == [expected[f"ids_{n}"].tolist() for n in range(len(texts))]
     if len(expected["chat"]):
-        same_ids &= runtime.prompter.ids([("user", PROMPT)], "") == expected["chat"].tolist()
+        same_ids &= prompter.ids([("user", PROMPT)], "") == expected["chat"].tolist()
     model = runtime.task.model
     hidden, _ = jax.jit(model.forward)(runtime.params, expected["tokens"][None])
     table = np.asarray(model.output_table(runtime.params))[: runtime.tokenizer.size]
     errors = np.abs(np.asarray(hidden[0]) @ table.T - expected["logits"]).max(1)
     # At a rare position float32 itself is off by more than 1e-3, for each side in its own way.
     their_rounding = np.abs(expected["logits"] - expected["exact"]).max(1)
-    stepper = GPTStepper(model, runtime.params, runtime.mesh)
-    generation = Generation(stepper, ids[:1], 32, Sampling(temperature=0), 0, [0])
+    stepper = Stepper(model, runtime.params, runtime.mesh, prompter.context)
+    generation = Generation(stepper, Prompts(ids[:1], [32], 64), Sampling(temperature=0), 0, [0])
     while generation.active:
         generation.step()
     same_text = generation.rows[0] == expected["tokens"].tolist()

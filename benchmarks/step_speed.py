@@ -4,12 +4,15 @@ python benchmarks/step_speed.py gpt2-124m --vocab-size 50257 --config.batch.toke
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
@@ -25,40 +28,52 @@ from seqjax.training.state import new_params, new_state
 from seqjax.training.trainer import Trainer, program_bytes
 
 
-def measure(config: Config, vocab_size: int, seconds: float) -> dict[str, float | str]:
+@contextlib.contextmanager
+def training(config: Config, vocab_size: int) -> Iterator[tuple[Callable[[], int], dict[str, Any]]]:
+    """A function that takes one update and returns its tokens, and facts about the step."""
     start_devices()
     mesh, device = build_mesh(config.mesh), jax.devices()[0]
     task = TASKS[config.task](config, vocab_size, {}, choose_kernels(config, device))
     trainer = Trainer(task, task.stand_in_batches(), mesh)
     started = time.perf_counter()
     program = trainer.compile(trainer.batches.plan.shapes[0])
-    compile_seconds = time.perf_counter() - started
-    state = new_state(new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed)
-
-    marks: list[float] = []
-    previous = None
-    with load(trainer.batches, range(10**6), trainer.layout) as batches:
-        for step, batch in enumerate(batches):
-            state, outcome = trainer.update(state, batch, step, 1e-4)
-            jax.block_until_ready(previous)  # One update behind, as the training loop is.
-            previous = outcome
-            marks.append(time.perf_counter())
-            if step >= 4 and marks[-1] - marks[1] > seconds:
-                break
-    times = [after - before for before, after in itertools.pairwise(marks[1:])]
-    rate = config.batch.tokens / statistics.median(times)
-    result: dict[str, float | str] = {
+    facts = {
         "device": f"{mesh.size} x {device.device_kind}",
         "kernels": task.kernels.describe(),
-        "tokens_per_second": round(rate),
-        "gflops": round(rate * task.flops_per_token() / 1e9),
-        "compile_seconds": round(compile_seconds, 1),
+        "compile_seconds": round(time.perf_counter() - started, 1),
         "step_mib": program_bytes(program) >> 20,
+        "flops_per_token": task.flops_per_token(),
+        "peak_flops": (peak_flops(device) or 0) * mesh.size,
+    }
+    state = new_state(new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed)
+    previous = None
+
+    def update() -> int:
+        nonlocal state, previous
+        state, outcome = trainer.update(state, next(batches), 1, 1e-4)
+        jax.block_until_ready(previous)  # One update behind, as the training loop is.
+        previous = outcome
+        return config.batch.tokens
+
+    with load(trainer.batches, range(10**6), trainer.layout) as batches:
+        yield update, facts
+
+
+def measure(config: Config, vocab_size: int, seconds: float) -> dict[str, Any]:
+    marks: list[float] = []
+    with training(config, vocab_size) as (update, facts):
+        while len(marks) < 5 or marks[-1] - marks[1] < seconds:
+            update()
+            marks.append(time.perf_counter())
+    times = [after - before for before, after in itertools.pairwise(marks[1:])]
+    rate = config.batch.tokens / statistics.median(times)
+    flops, peak = rate * facts.pop("flops_per_token"), facts.pop("peak_flops")
+    return facts | {
+        "tokens_per_second": round(rate),
+        "gflops": round(flops / 1e9),
+        "mfu": round(flops / peak, 3) if peak else None,
         "process_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
     }
-    if peak := peak_flops(device):
-        result["mfu"] = round(rate * task.flops_per_token() / peak / mesh.size, 3)
-    return result
 
 
 def main() -> None:

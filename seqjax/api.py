@@ -31,7 +31,7 @@ def prepare(
     from seqjax import console, files
     from seqjax.config import values
     from seqjax.config.loading import load_config
-    from seqjax.config.validation import validate_data
+    from seqjax.config.validation import validate_data, validate_for_task
 
     chosen = values.flatten(overrides or {})
     if tokenizer is not None:
@@ -42,6 +42,7 @@ def prepare(
     for key in chosen:
         if (key != "seed" and not key.startswith("data.")) or key == "data.weights":
             raise UserError(f"{key} has no effect on prepare, which takes seed and data.* keys.")
+    validate_for_task(config, chosen)
     validate_data(config.data, chosen.keys(), has_valid=bool(valid))
 
     from seqjax.data import preparation
@@ -68,11 +69,12 @@ def train(
     out: PathLike | None = None,
     init: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    profile: bool = False,
 ) -> str:
     """Trains, or continues the run in `out`, and returns that folder's path.
 
     `config` is a preset name, a .py file, a ConfigDict or a dictionary. `overrides` maps dotted
-    keys to values. `out` defaults to runs/NAME, after the config.
+    keys to values. `out` defaults to runs/NAME, after the config. `profile` is `--profile`.
     """
     from seqjax.config import values
     from seqjax.config.loading import default_run_folder, load_training_config
@@ -89,7 +91,7 @@ def train(
     from seqjax.training.setup import Job
 
     start = None if init is None else os.fspath(init)
-    run.train(Job(settings, frozenset(chosen), data, valid, folder, start))
+    run.train(Job(settings, frozenset(chosen), data, valid, folder, start, profile))
     return str(folder)
 
 

@@ -59,10 +59,10 @@ def abbreviate(number: float) -> str:
 
 @contextlib.contextmanager
 def progress(
-    title: str, total: int | None, *, plain_lines: bool = True
+    title: str, total: int | None, *, plain_lines: bool = True, shown: bool = True
 ) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, detail)`: a bar on a terminal, an occasional plain line elsewhere."""
-    if shows_bars():
+    if shown and shows_bars():
         from rich import progress as bars
         from rich.console import Console
 
@@ -82,7 +82,7 @@ def progress(
 
     def show(done: int, detail: str) -> None:
         nonlocal last_line
-        if plain_lines and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
+        if shown and plain_lines and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
             last_line = time.monotonic()
             share = f"{done / total:.0%} " if total else ""
             say(f"{title}: {share}{detail}")

@@ -1,4 +1,5 @@
 import os
+import socket
 import tempfile
 
 # Set before JAX is imported, and inherited by the processes that tests start.
@@ -15,7 +16,7 @@ from hypothesis import settings  # noqa: E402
 
 import seqjax  # noqa: E402
 from seqjax.cli.main import run  # noqa: E402
-from tests.support import TINY, write_corpus  # noqa: E402
+from tests.support import TINY, start, write_corpus  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -66,3 +67,32 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def job():
+    """Starts a process for each list of arguments. Any that outlive the test are ended."""
+    started = []
+
+    def launch(*commands, processes=None, devices=1, join_seconds=120):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        env = {
+            "SEQJAX_COORDINATOR": address,
+            "SEQJAX_PROCESSES": str(processes or len(commands)),
+            "SEQJAX_JOIN_SECONDS": str(join_seconds),
+            "JAX_NUM_CPU_DEVICES": str(devices),
+        }
+        ours = [
+            start(*command, env=env | {"SEQJAX_PROCESS_ID": str(number)})
+            for number, command in enumerate(commands)
+            if command
+        ]
+        started.extend(ours)
+        return ours
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()

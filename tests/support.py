@@ -208,3 +208,10 @@ def foreign_sentencepiece(**settings):
         **{"vocab_size": 30} | settings,
     )
     return model.getvalue()
+
+
+def ends(processes):
+    """The statuses, outputs and error outputs."""
+    results = [(*process.communicate(timeout=400), process.returncode) for process in processes]
+    outputs, errors, statuses = zip(*results, strict=True)
+    return list(statuses), outputs, errors

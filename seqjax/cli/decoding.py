@@ -1,29 +1,71 @@
-"""The decoding flags of `generate` and `predict`."""
+"""The flags that say how a model is to answer. Which of them apply depends on its task."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "max_new_tokens": {"type": int, "metavar": "N", "help": "default: 200"},
-    "temperature": {"type": float, "metavar": "T", "help": "0 is greedy (default: {temperature})"},
+    "max_new_tokens": {
+        "type": int,
+        "metavar": "N",
+        "help": "default: 200, or for a translation 50 more than its source",
+    },
+    "beam": {
+        "type": int,
+        "metavar": "N",
+        "help": "search N paths (default: 1; a translator's own, usually 5)",
+    },
+    "length_penalty": {
+        "type": float,
+        "metavar": "A",
+        "help": "a path's log-probability is divided by ((5 + length) / 6)^A",
+    },
+    "temperature": {
+        "type": float,
+        "metavar": "T",
+        "help": "0 is greedy (default: 0.8 when a language model generates, else 0)",
+    },
     "top_k": {"type": int, "metavar": "K", "help": "sample among the K likeliest tokens"},
     "top_p": {"type": float, "metavar": "P", "help": "sample among the fewest tokens that reach P"},
     "repetition_penalty": {"type": float, "metavar": "R", "help": "above 1, seen tokens lose out"},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end before this text; repeatable"},
     "seed": {"type": int, "metavar": "S", "help": "default: 0"},
+    "chat": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "put prompts in the model's chat template (default: as the model was fine-tuned)",
+    },
+    "n_best": {
+        "type": int,
+        "metavar": "N",
+        "help": "write the beam's N best texts, each with its score",
+    },
+    "prefixes": {"metavar": "FILE", "help": "each line is how that line's translation must begin"},
+    "probabilities": {
+        "action": "store_const",
+        "const": True,
+        "help": "write each label with its probability",
+    },
+    "vectors": {
+        "action": "store_const",
+        "const": True,
+        "help": "write each text's sentence vector instead",
+    },
+    "stride": {
+        "type": int,
+        "metavar": "N",
+        "help": "how far the window moves through a long document (default: its whole length)",
+    },
 }
 
-
-def add_decoding(parser: argparse.ArgumentParser, temperature: str) -> None:
-    for name, settings in _FLAGS.items():
-        doc = settings["help"].format(temperature=temperature)
-        parser.add_argument(f"--{name.replace('_', '-')}", **settings | {"help": doc})
-    parser.add_argument(
-        "--chat",
-        action=argparse.BooleanOptionalAction,
-        help="put prompts in the model's chat template (default: as the model was fine-tuned)",
-    )
+WRITING = tuple(_FLAGS)[:10]
+PREDICTING = (*WRITING, "n_best", "prefixes", "probabilities", "vectors")
+SCORING = ("beam", "length_penalty", "stride")
 
 
-def decoding_of(options: argparse.Namespace) -> Any:
-    return {name: value for name in _FLAGS if (value := getattr(options, name)) is not None}
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        parser.add_argument(f"--{name.replace('_', '-')}", **_FLAGS[name])
+
+
+def options_of(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _FLAGS if (value := getattr(options, name, None)) is not None}

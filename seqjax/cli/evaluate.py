@@ -4,7 +4,9 @@ import argparse
 from typing import Any
 
 from seqjax import console
-from seqjax.cli.options import add_model, add_paths, add_reading, overrides_of
+from seqjax.cli.decoding import SCORING, add_options, options_of
+from seqjax.cli.options import add_languages, add_model, add_paths, add_reading, overrides_of
+from seqjax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,18 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths(parser, "--data", "raw files, or a prepared folder's validation split", required=True)
     parser.add_argument("--benchmark", choices=("lambada", "hellaswag"), help="what --data holds")
     parser.add_argument("--limit", type=int, metavar="N", help="only the first N examples")
-    parser.add_argument(
-        "--stride",
-        type=int,
-        metavar="N",
-        help="how far the window moves through a long document (default: its whole length)",
-    )
+    add_options(parser, SCORING)
     parser.add_argument(
         "--all-checkpoints", action="store_true", help="score each that is not scored yet"
     )
     parser.add_argument("--follow", action="store_true", help="the same, until the run ends")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--plot", metavar="FILE.png", help="draw which labels are taken for which")
     add_reading(parser)
+    add_languages(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -31,24 +30,62 @@ def run(options: argparse.Namespace) -> None:
     from seqjax.evaluation.exams import Syllabus, open_exam
     from seqjax.evaluation.jobs import score_checkpoints
     from seqjax.evaluation.runtime import open_runtime
+    from seqjax.parallel import hosts
     from seqjax.storage.metrics_log import to_json
 
     syllabus = Syllabus(
-        files.as_list(options.data), options.benchmark, options.limit, options.stride
+        files.as_list(options.data), options.benchmark, options.limit, options_of(options)
     )
     if options.all_checkpoints or options.follow:
+        if options.plot:
+            raise UserError("--plot draws one model's labels. For a run's curves, use seqjax plot.")
         results = score_checkpoints(options.model, syllabus, overrides_of(options), options.follow)
         if options.json:
             console.result(to_json({"checkpoints": sorted(results, key=lambda line: line["step"])}))
             return
         for metrics in results:
-            console.result("  ".join(f"{name} {_number(value)}" for name, value in metrics.items()))
+            numbers = (
+                (name, value)
+                for name, value in metrics.items()
+                if not isinstance(value, str | dict)
+            )
+            console.result("  ".join(f"{name} {_number(value)}" for name, value in numbers))
         return
     runtime = open_runtime(options.model, overrides_of(options))
+    if options.plot:
+        from seqjax.evaluation import plots
+        from seqjax.evaluation.confusion import draw_confusions
+
+        plots.image_format(options.plot)
+        if "accuracy" not in runtime.task.headlines():
+            raise UserError("--plot draws a confusion matrix, but this model gives no labels.")
     with open_exam(runtime, syllabus) as exam:
         metrics = exam.score(runtime.params)
-    lines = (f"{name:<14} {_number(value)}" for name, value in metrics.items())
-    console.result(to_json(metrics) if options.json else "\n".join(lines))
+    console.result(to_json(metrics) if options.json else "\n".join(_lines(metrics)))
+    if options.plot and hosts.is_leader():
+        plots.save(draw_confusions(metrics), options.plot)
+
+
+def _lines(metrics: dict[str, Any]) -> list[str]:
+    """Any tables come first, so that the figures for the whole stay in view."""
+    lines = []
+    for title, table in metrics.items():
+        if title.endswith(("classes", "spans")) and table:
+            width = max(map(len, [title, *table]))
+            rows = [
+                (title, next(iter(table.values()))),
+                *((name, row.values()) for name, row in table.items()),
+            ]
+            lines += [
+                f"{name:<{width}}" + "".join(f"{_number(cell):>11}" for cell in cells)
+                for name, cells in rows
+            ]
+            lines.append("")
+    return lines + [
+        f"{name:<14} {_number(value)}"
+        for name, value in metrics.items()
+        if not isinstance(value, dict)
+    ]
 
 
 def _number(value: Any) -> str:

@@ -13,6 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("seqjax", "hf"), default="seqjax", help="hf loads in transformers"
     )
+    parser.add_argument(
+        "--average", type=int, metavar="N", help="the mean of a run's last N checkpoints"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -23,7 +26,9 @@ def run(options: argparse.Namespace) -> None:
     for key in options.overrides:
         if not key.startswith("mesh."):
             raise UserError(f"{key} has no effect on export, which writes float32 weights.")
-    runtime = open_runtime(options.model, overrides_of(options))
+    if options.average is not None and options.average < 1:
+        raise UserError(f"--average must be at least 1, but is {options.average}.")
+    runtime = open_runtime(options.model, overrides_of(options), options.average or 0)
     out = files.resolve(options.out)
     write_export(runtime.stored.description, lambda: runtime.params, out, options.format == "hf")
     console.say(f"exported {runtime.stored.origin} to {out}")

@@ -1,6 +1,7 @@
 """The entry point: picks the command, and turns how it ended into a message and an exit status."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -81,4 +82,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # Whatever the locale.
-    sys.exit(run(sys.argv[1:]))
+    # Importing JAX and tracing make millions of objects that live on. Searching them for garbage,
+    # again and again and once more at exit, would take a second.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -57,10 +57,22 @@ def add_model(parser: argparse.ArgumentParser, example: str = "precision.compute
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of raw text files (default: utf-8)")
-    parser.add_argument("--columns", help="the fields to read from JSON Lines and Parquet")
+    parser.add_argument(
+        "--columns",
+        metavar="A,B",
+        help="the fields of a table to read, by name or from 1 by number",
+    )
+
+
+def add_languages(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--source-lang", metavar="SUFFIX", help="of parallel files, such as de in train.de"
+    )
+    parser.add_argument("--target-lang", metavar="SUFFIX", help="likewise")
 
 
 def overrides_of(options: argparse.Namespace) -> dict[str, str]:
     """--config.KEY flags, with the flags that are short for one."""
-    flags = {f"data.{name}": getattr(options, name, None) for name in ("encoding", "columns")}
+    names = ("encoding", "columns", "source_lang", "target_lang")
+    flags = {f"data.{name}": getattr(options, name, None) for name in names}
     return options.overrides | {key: value for key, value in flags.items() if value is not None}

@@ -3,13 +3,17 @@
 import argparse
 
 from seqjax import api
-from seqjax.cli.options import add_overrides, add_paths, add_reading, overrides_of
+from seqjax.cli.options import add_languages, add_overrides, add_paths, add_reading, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or archives")
     parser.add_argument("--out", required=True, metavar="DATA", help="the folder to write")
-    parser.add_argument("--task", default="lm", help="default: lm")
+    parser.add_argument(
+        "--task",
+        default="lm",
+        help="lm (default), seq2seq, tag-text, classify, label or similarity",
+    )
     add_paths(parser, "--valid", "validation files (default: a seeded slice of the input)")
     parser.add_argument(
         "--tokenizer",
@@ -18,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--vocab-size", type=int, metavar="N", help="default: 32768")
     add_reading(parser)
+    add_languages(parser)
     add_overrides(parser, "data.valid_fraction=0.01")
 
 

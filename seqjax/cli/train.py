@@ -3,7 +3,7 @@
 import argparse
 
 from seqjax import api
-from seqjax.cli.options import add_overrides, add_paths, add_reading, overrides_of
+from seqjax.cli.options import add_languages, add_overrides, add_paths, add_reading, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths(parser, "--valid", "validation data (default: a seeded slice of --data)")
     parser.add_argument("--out", metavar="RUN", help="the run folder (default: runs/CONFIG)")
     parser.add_argument("--init", metavar="MODEL", help="start from its weights and tokenizer")
+    parser.add_argument(
+        "--profile", action="store_true", help="trace a few updates, and say where the time goes"
+    )
     add_reading(parser)
+    add_languages(parser)
     add_overrides(parser, "train.steps=5000")
 
 
@@ -24,4 +28,5 @@ def run(options: argparse.Namespace) -> None:
         out=options.out,
         init=options.init,
         overrides=overrides_of(options),
+        profile=options.profile,
     )

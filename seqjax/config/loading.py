@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import os
 import pathlib
 import pkgutil
@@ -13,8 +14,8 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from seqjax.config import values
-from seqjax.config.schema import Config
-from seqjax.config.validation import validate, validate_data, validate_mesh
+from seqjax.config.schema import KEYS, Config
+from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
 from seqjax.errors import UserError, suggest
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
@@ -27,13 +28,16 @@ def default_config() -> ConfigDict:
 
 def preset_names() -> list[str]:
     modules = pkgutil.iter_modules(importlib.import_module("seqjax.configs").__path__)
-    return sorted(module.name.replace("_", "-") for module in modules if module.name != "base")
+    names = (module.name for module in modules if module.name != "base" and module.name[0] != "_")
+    return sorted(name.replace("_", "-") for name in names)
 
 
-def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
+def load_config(
+    source: ConfigSource, overrides: Mapping[str, Any], pretrained: bool = False
+) -> Config:
     """The config that `source` describes. Keys that it leaves out keep their defaults."""
     if isinstance(source, str | os.PathLike):
-        source = _read(os.fspath(source))
+        source = _read(os.fspath(source), pretrained)
     given = source.to_dict() if isinstance(source, ConfigDict) else source
     return apply_overrides(values.update(Config(), given), overrides)
 
@@ -42,7 +46,8 @@ def load_training_config(
     source: ConfigSource, overrides: Mapping[str, Any], data: object, valid: object, init: object
 ) -> Config:
     """The config of a `seqjax train`, with every check that needs neither files nor devices."""
-    config = load_config(source, overrides)
+    config = load_config(source, overrides, pretrained=init is not None)
+    validate_for_task(config, KEYS if init is None else overrides)
     validate_data(config.data, overrides.keys(), has_valid=bool(valid))
     validate_mesh(config.mesh)
     if init is None:  # Otherwise the architecture is not known yet.
@@ -70,6 +75,10 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
         if given in overrides and other not in overrides:
             config = values.update(config, {other: 0})
+    if "train.epochs" in overrides and "train.min_steps" not in overrides:
+        config = values.update(config, {"train.min_steps": 0})
+    if "train.validations" in overrides and "train.eval_every" not in overrides:
+        config = values.update(config, {"train.eval_every": 0})
     axes = {f"mesh.{axis}": size for axis, size in dataclasses.asdict(config.mesh).items()}
     open_axes = {key for key, size in axes.items() if size == -1}
     if open_axes & overrides.keys():
@@ -77,9 +86,14 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     return config
 
 
-def _read(name: str) -> ConfigDict | Mapping[str, Any]:
+def _read(name: str, pretrained: bool) -> ConfigDict | Mapping[str, Any]:
+    def call(get_config: Any) -> Any:
+        """A `get_config(pretrained)` is told whether the run starts from --init."""
+        asks = "pretrained" in inspect.signature(get_config).parameters
+        return get_config(pretrained=pretrained) if asks else get_config()
+
     if name in preset_names():
-        return importlib.import_module(f"seqjax.configs.{name.replace('-', '_')}").get_config()
+        return call(importlib.import_module(f"seqjax.configs.{name.replace('-', '_')}").get_config)
     if not name.endswith(".py"):
         raise UserError(
             f'"{name}" is neither a preset nor a .py config file. {suggest(name, preset_names())}'
@@ -88,7 +102,7 @@ def _read(name: str) -> ConfigDict | Mapping[str, Any]:
         raise UserError(f"the config file {name} does not exist.")
     try:
         get_config = runpy.run_path(name).get("get_config")
-        config = get_config() if get_config else None
+        config = call(get_config) if get_config else None
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == name]
         line = f", line {frames[-1].lineno}" if frames else ""

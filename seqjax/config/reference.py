@@ -16,6 +16,8 @@ def reference() -> str:
         default = "" if field.default == "" else f"`{field.default}`"
         choices = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ()) if choice)
         meaning = field.metadata["doc"] + (f" ({choices})" if choices else "")
+        if tasks := field.metadata.get("tasks"):
+            meaning += f"; for {', '.join(tasks)}"
         rows.append(f"| `{key}` | {default} | {'yes' * field.metadata['free']} | {meaning} |")
     return "\n".join(rows)
 

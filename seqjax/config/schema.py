@@ -6,10 +6,16 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+PAIRED = ("seq2seq", "tag-text")
+WRITING = ("lm", *PAIRED)
+POOLED = ("tag-text", "classify", "similarity")
+SUPERVISED = (*PAIRED, "classify", "label", "similarity")
+
 
 def setting(default: T, doc: str, *, free: bool = False, **rules: Any) -> T:
     """A config key. `rules` are choices, at_least, above, at_most and below.
 
+    The rule `tasks` lists the tasks on which it has an effect, if not on all.
     A `free` key leaves the course of a run as it is, so it may change when the run resumes.
     """
     return field(default=default, metadata={"doc": doc, "free": free, **rules})
@@ -21,6 +27,12 @@ class DataConfig:
         "sentencepiece", "sentencepiece, char, a .model or tokenizer.json file, a model or a hub id"
     )
     vocab_size: int = setting(32768, "size of a SentencePiece vocabulary to train", at_least=260)
+    source_tokenizer: str = setting(
+        "", "gives sources a vocabulary of their own; takes what data.tokenizer does", tasks=PAIRED
+    )
+    lowercase: bool = setting(
+        False, "a SentencePiece model that is trained folds case and spaces, and so is not exact"
+    )
     valid_fraction: float = setting(
         -1.0,
         "share held out without --valid; -1 is 5%, up to 20 million characters",
@@ -28,23 +40,46 @@ class DataConfig:
         below=1,
     )
     encoding: str = setting("utf-8", "encoding of raw text files")
-    columns: str = setting("", "fields to read from JSON Lines and Parquet, comma-separated")
-    line_documents: bool = setting(False, "each line of a .txt file is a document")
+    columns: str = setting(
+        "", "fields to read, comma-separated: by name, or from 1 in a file without a header"
+    )
+    source_lang: str = setting(
+        "", "suffix of the source files, as in train.de", tasks=(*PAIRED, "classify", "similarity")
+    )
+    target_lang: str = setting(
+        "", "suffix of the target files", tasks=(*PAIRED, "classify", "similarity")
+    )
+    label_kind: str = setting(
+        "auto",
+        "what a pair is labelled with; auto takes labels that are mostly numbers as scores",
+        choices=("auto", "score", "class"),
+        tasks=("similarity",),
+    )
+    line_documents: bool = setting(False, "each line of a .txt file is a document", tasks=("lm",))
     separator: str = setting(
-        "", "in a text file that has it, each line is a prompt, this, and a completion"
+        "",
+        "in a text file that has it, each line is a prompt, this, and a completion",
+        tasks=("lm",),
     )
     shard_characters: int = setting(2**25, "characters of text per shard", at_least=1)
     weights: str = setting(
         "", "shares of the prepared sets of --data, such as 3,1; by default, their sizes"
     )
     builtin: str = setting(
-        "", "text to train on when --data is not given", choices=("", "pydoc"), free=True
+        "",
+        "text to train on when --data is not given",
+        choices=("", "pydoc"),
+        free=True,
+        tasks=("lm",),
     )
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     layers: int = setting(12, "Transformer blocks", at_least=1)
+    decoder_layers: int = setting(
+        0, "blocks of a decoder; 0 is model.layers", at_least=0, tasks=PAIRED
+    )
     width: int = setting(768, "size of the residual stream", at_least=1)
     heads: int = setting(12, "query heads", at_least=1)
     kv_heads: int = setting(0, "key and value heads; 0 is one per query head", at_least=0)
@@ -53,28 +88,48 @@ class ModelConfig:
         0, "hidden size of the feed-forward layer; 0 is 4 × width (8/3 for swiglu)", at_least=0
     )
     context: int = setting(1024, "most tokens that the model reads at once", at_least=2)
-    positions: str = setting("learned", "position encoding", choices=("learned", "rotary"))
+    positions: str = setting(
+        "learned", "position encoding", choices=("learned", "sinusoidal", "rotary")
+    )
     rotary_base: float = setting(10000.0, "base of the rotary frequencies", above=0)
     norm: str = setting("layer", "LayerNorm or RMSNorm", choices=("layer", "rms"))
+    norm_position: str = setting(
+        "pre", "before each branch, or after each sum", choices=("pre", "post")
+    )
+    embedding_norm: bool = setting(False, "a norm on the embeddings, as in BERT")
     norm_epsilon: float = setting(1e-5, "added to the variance in each norm", above=0)
     activation: str = setting(
         "gelu",
         "gelu is the tanh form of GPT-2; relu2 is squared ReLU",
-        choices=("gelu", "gelu_exact", "relu2", "swiglu"),
+        choices=("gelu", "gelu_exact", "relu", "relu2", "swiglu"),
     )
     qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys")
     bias: bool = setting(True, "biases in the projections and in LayerNorm")
     tie_embeddings: bool = setting(True, "the output layer is the token table")
+    scale_embeddings: bool = setting(False, "token vectors are multiplied by the root of the width")
+    segments: int = setting(
+        0, "learned embeddings that tell the texts of a pair apart", at_least=0, tasks=SUPERVISED
+    )
+    pooling: str = setting(
+        "mean",
+        "how a text becomes a vector; pooler is cls, then BERT's dense layer and tanh",
+        choices=("mean", "cls", "max", "pooler"),
+        tasks=POOLED,
+    )
+    unit_vectors: bool = setting(False, "sentence vectors are written with length 1", tasks=POOLED)
     init: str = setting(
         "gpt2",
         "gpt2 is normal(0.02); fan_in scales by input size and starts output layers at zero",
-        choices=("gpt2", "fan_in"),
+        choices=("gpt2", "fan_in", "glorot"),
     )
     dropout: float = setting(0.0, "on embeddings and residual branches", at_least=0, below=1)
     attention_dropout: float = setting(
         0.0, "on attention weights; rules out the fused kernels", at_least=0, below=1
     )
-    lora_rank: int = setting(0, "above 0, only LoRA adapters of this rank train", at_least=0)
+    activation_dropout: float = setting(0.0, "inside the feed-forward layer", at_least=0, below=1)
+    lora_rank: int = setting(
+        0, "above 0, only LoRA adapters of this rank train", at_least=0, tasks=("lm", "seq2seq")
+    )
     lora_alpha: float = setting(32.0, "adapters are scaled by this over the rank", above=0)
 
     @property
@@ -98,19 +153,28 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class BatchConfig:
-    tokens: int = setting(16384, "token slots per update, over all hosts", at_least=2)
+    tokens: int = setting(
+        16384, "token slots per update, over all hosts; a pair's two sides both count", at_least=2
+    )
     length: int = setting(0, "longest training row; 0 is model.context", at_least=0)
     layout: str = setting(
         "auto",
         "packed joins documents into full rows; bucketed gives each example a row, and auto "
         "chooses it for prompts and chats",
         choices=("auto", "packed", "bucketed"),
+        tasks=("lm",),
     )
     buckets: int = setting(6, "most row lengths when bucketed; each is compiled once", at_least=1)
     too_long: str = setting(
         "truncate",
         "what becomes of a bucketed example longer than a row",
         choices=("truncate", "drop"),
+    )
+    empty: str = setting(
+        "drop",
+        "what becomes of a training pair with an empty side",
+        choices=("drop", "keep"),
+        tasks=PAIRED,
     )
     accumulate: int = setting(
         0, "micro-batches per update; 0 is as few as device_tokens allows", at_least=0, free=True
@@ -166,6 +230,19 @@ class PerformanceConfig:
 
 
 @dataclass(frozen=True)
+class LossConfig:
+    label_smoothing: float = setting(
+        0.0,
+        "probability that training spreads over the wrong tokens or labels",
+        at_least=0,
+        below=1,
+    )
+    tag_weights: str = setting(
+        "", "weights of tags, such as O:0.3,B-PER:2; the others have 1", tasks=("label",)
+    )
+
+
+@dataclass(frozen=True)
 class OptimizerConfig:
     name: str = setting(
         "adamw", "muon trains the blocks' matrices, and AdamW the rest", choices=("adamw", "muon")
@@ -188,14 +265,41 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
+class DecodeConfig:
+    beam: int = setting(
+        5,
+        "what eval, predict and generate take without --beam",
+        at_least=1,
+        free=True,
+        tasks=PAIRED,
+    )
+    length_penalty: float = setting(
+        1.0, "likewise for --length-penalty", at_least=0, at_most=10, free=True, tasks=PAIRED
+    )
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     steps: int = setting(
         1000, "updates in the run; 0 when epochs gives the length", at_least=0, free=True
     )
     epochs: float = setting(0.0, "passes over the data, in place of steps", at_least=0, free=True)
+    min_steps: int = setting(0, "fewest updates that epochs may come to", at_least=0, free=True)
     log_every: int = setting(10, "updates between lines of metrics", at_least=1, free=True)
     eval_every: int = setting(
-        500, "updates between validations; 0 validates only at the end", at_least=0, free=True
+        500, "updates between validations; 0 goes by train.validations", at_least=0, free=True
+    )
+    validations: int = setting(
+        1, "with eval_every 0, validations spread evenly over the run", at_least=1, free=True
+    )
+    best_by: str = setting(
+        "", "validation metric that picks the best checkpoint; by default, the task's own"
+    )
+    patience: int = setting(
+        0,
+        "validations without a new best that end the run; 0 never ends it early",
+        at_least=0,
+        free=True,
     )
     eval_tokens: int = setting(0, "most tokens that a validation scores; 0 scores all", at_least=0)
     checkpoint_every: int = setting(
@@ -213,7 +317,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Config:
-    task: str = setting("lm", "what the model learns", choices=("lm",))
+    task: str = setting("lm", "what the model learns", choices=("lm", *SUPERVISED))
     seed: int = setting(0, "all randomness", at_least=0, below=2**32)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -221,8 +325,10 @@ class Config:
     mesh: MeshConfig = field(default_factory=MeshConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     performance: PerformanceConfig = field(default_factory=PerformanceConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
 
     @property
     def row_length(self) -> int:

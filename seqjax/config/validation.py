@@ -4,7 +4,8 @@ import dataclasses
 import math
 from collections.abc import Collection
 
-from seqjax.config.schema import Config, DataConfig, MeshConfig, ModelConfig
+from seqjax.config import values
+from seqjax.config.schema import KEYS, Config, DataConfig, MeshConfig, ModelConfig
 from seqjax.errors import UserError
 
 
@@ -30,9 +31,24 @@ def validate(config: Config) -> None:
         )
 
 
+def validate_for_task(config: Config, chosen: Collection[str]) -> None:
+    """Refuses a key that the user set, and that this task would ignore."""
+    settings = values.as_flat(config)
+    for key in chosen:
+        tasks = KEYS[key].metadata.get("tasks")
+        if tasks and config.task not in tasks and settings[key] != KEYS[key].default:
+            raise UserError(
+                f"{key} has no effect on the task {config.task}, only on {', '.join(tasks)}.\n"
+                "Leave it out, or choose a preset or a task that takes it."
+            )
+
+
 def validate_data(data: DataConfig, chosen: Collection[str], has_valid: bool) -> None:
     """`chosen` are the keys that the user set, which must not go without effect."""
-    if "data.vocab_size" in chosen and data.tokenizer != "sentencepiece":
+    trains = "sentencepiece" in (data.tokenizer, data.source_tokenizer)
+    if "data.lowercase" in chosen and data.lowercase and not trains:
+        raise UserError(f'data.lowercase has no effect on the tokenizer "{data.tokenizer}".')
+    if "data.vocab_size" in chosen and not trains:
         raise UserError(
             f'the vocabulary size cannot be set for the tokenizer "{data.tokenizer}", which '
             "has its own.\nLeave out --vocab-size (data.vocab_size)."
@@ -73,6 +89,8 @@ def validate_model(model: ModelConfig) -> None:
             f"rotary positions need an even head size, but it is {model.head_size}.\n"
             "Change model.heads or model.width."
         )
+    if model.positions == "sinusoidal" and model.width % 2:
+        raise UserError(f"sinusoidal positions need an even model.width, but it is {model.width}.")
 
 
 def validate_mesh(mesh: MeshConfig) -> None:

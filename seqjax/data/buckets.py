@@ -4,49 +4,25 @@ import functools
 
 import numpy as np
 
+from seqjax.data.bounds import choose_bounds, choose_boxes
 from seqjax.data.plans import Selection, Shape, SinglePass, epoch_rng
-
-_LENGTH_UNIT = 8
-_MOST_CANDIDATES = 128
-
-
-def choose_bounds(lengths: np.ndarray, budget: int, longest: int, most: int) -> list[int]:
-    """At most `most` row lengths, chosen so that an epoch takes the fewest batches."""
-    rounded = np.minimum(lengths + -lengths % _LENGTH_UNIT, longest)
-    counts = np.bincount(rounded)
-    candidates = np.flatnonzero(counts)
-    candidates = candidates[::-1][:: -(-len(candidates) // _MOST_CANDIDATES)][::-1]
-    up_to = np.cumsum(counts)[candidates].tolist()  # Examples no longer than each candidate.
-
-    def batches(examples: int, bound: int) -> int:
-        return -(-examples // (budget // bound))
-
-    # best[j] covers the examples up to candidate j: (batches, number of bounds, bounds).
-    alone = [
-        (batches(n, bound), 1, [bound]) for n, bound in zip(up_to, candidates.tolist(), strict=True)
-    ]
-    best = alone
-    for _ in range(most - 1):
-        best = [
-            min(
-                [
-                    (cost + batches(up_to[j] - up_to[i], top[0]), count + 1, bounds + top)
-                    for i, (cost, count, bounds) in enumerate(best[:j])
-                ]
-                + [alone[j]]
-            )
-            for j, (_, _, top) in enumerate(alone)
-        ]
-    return best[-1][2]
 
 
 def _buckets(
     items: np.ndarray, lengths: np.ndarray, budget: int, longest: int, most: int
 ) -> list[Selection]:
-    bounds = choose_bounds(lengths, budget, longest, most)
-    bucket_of = np.searchsorted(bounds, lengths)
-    groups = [(items[bucket_of == index], bound) for index, bound in enumerate(bounds)]
-    return [Selection(group, _evened(len(group), budget, bound)) for group, bound in groups]
+    """`lengths` is [items], or [items, 2] for sources and targets. `longest` bounds each side."""
+    if lengths.ndim == 1:
+        bounds = choose_bounds(lengths, budget, longest, most)
+        bucket_of, sizes = np.searchsorted(bounds, lengths), [(bound, 0) for bound in bounds]
+    else:
+        bucket_of, boxes = choose_boxes(lengths, budget, longest, most)
+        sizes = [(source + target, source) for source, target in boxes]
+    groups = [(items[bucket_of == index], *size) for index, size in enumerate(sizes)]
+    return [
+        Selection(group, Shape(_evened(len(group), budget // length), length, source))
+        for group, length, source in groups
+    ]
 
 
 def single_pass(
@@ -56,10 +32,9 @@ def single_pass(
     return SinglePass(_buckets(items, lengths, budget, longest, most))
 
 
-def _evened(count: int, budget: int, length: int) -> Shape:
+def _evened(count: int, most_rows: int) -> int:
     """Spreads a bucket over its batches. A nearly empty one would cost as much as a full one."""
-    batches = -(-count // (budget // length))
-    return Shape(-(-count // batches), length)
+    return -(-count // -(-count // most_rows))
 
 
 class BucketPlan:

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from seqjax import console, files
-from seqjax.data.prepared import JOURNAL
-from seqjax.data.records import Codec, Record
+from seqjax.data.codec import Codec
+from seqjax.data.prepared import JOURNAL, TOKEN_COLUMNS
+from seqjax.data.records import Record
 from seqjax.data.shards import Packed, ShardWriter, pack
 from seqjax.text.tokenizer import Tokenizer
 
@@ -48,14 +49,17 @@ def write_shards(
     with console.progress("tokenizing", total) as show:
         for (split, group), columns in _in_background(encode, groups):
             writers[split].add(group, columns)
-            if tokenizer.unknown_id is not None:
-                ids = columns[next(iter(limits))].values
-                unknown, tokens = unknown + (ids == tokenizer.unknown_id).sum(), tokens + len(ids)
+            for name, reader in zip(
+                TOKEN_COLUMNS, (tokenizer.source or tokenizer, tokenizer), strict=True
+            ):
+                if name in columns and reader.unknown_id is not None:
+                    ids = columns[name].values
+                    unknown, tokens = unknown + (ids == reader.unknown_id).sum(), tokens + len(ids)
             if writers[split].characters >= shard_size:
                 finish_shard(writers[split])
             done += sum(record.size for record in group)
             rate = (done - before) / (time.monotonic() - started)
-            left = console.duration((total - done) / rate)
+            left = console.duration((total - done) / max(rate, 1))
             show(done, f"{console.abbreviate(rate)} characters/s, {left} left")
     for writer in writers.values():
         if writer.pieces:

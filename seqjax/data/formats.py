@@ -42,6 +42,12 @@ def _not_text(source: Source, line: int, encoding: str, cause: str) -> UserError
     )
 
 
+def lone_returns(where: str) -> UserError:
+    return UserError(
+        f"{where}: the lines end in a lone carriage return. Save the file with Unix or Windows line ends."
+    )
+
+
 def read_lines(source: Source, encoding: str) -> Iterator[tuple[str, str]]:
     return split_lines(read_text(source, encoding), source.name)
 

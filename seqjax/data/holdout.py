@@ -24,7 +24,7 @@ def hold_out(
             share = 0
     rng = random.Random(f"validation {seed}")
     few_or_long = survey.documents * share < 1 or survey.longest > survey.characters / 10
-    if share and few_or_long and survey.names == set(TEXT):
+    if share and few_or_long and survey.names == set(TEXT) and not survey.labels:
         return _stretches(records, survey.characters, share, rng)
     count = min(max(1, round(survey.documents * share)), survey.documents - 1) if share else 0
     return _documents(records, set(rng.sample(range(survey.documents), count)))

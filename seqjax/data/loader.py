@@ -22,7 +22,7 @@ def host_batch(batches: Batches, selection: Selection, layout: BatchLayout) -> B
     numbers = layout.local_rows(shape.rows)
     real = numbers < len(items)
     batch = {}
-    for name, rows in batches.fill(items[numbers[real]], shape.length).items():
+    for name, rows in batches.fill(items[numbers[real]], shape).items():
         batch[name] = np.zeros(numbers.shape + rows.shape[1:], rows.dtype)
         batch[name][real] = rows
     return batch
@@ -32,7 +32,7 @@ def abstract_batch(
     batches: Batches, shape: Shape, layout: BatchLayout
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """What a batch of `shape` looks like, for compiling ahead of time."""
-    empty = batches.fill(batches.plan[0].items[:0], shape.length)
+    empty = batches.fill(batches.plan[0].items[:0], shape)
     return {
         name: jax.ShapeDtypeStruct(
             layout.cut(shape.rows) + rows.shape[1:], rows.dtype, sharding=layout.sharding

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import grain
 import numpy as np
 
-from seqjax.data.plans import Batch, Batches, Plan, Selection
+from seqjax.data.plans import Batch, Batches, Plan, Selection, Shape
 
 _ENDLESS = 2**48
 
 
 def mix(parts: Sequence[Batches], weights: Sequence[float]) -> Batches:
-    def fill(items: np.ndarray, length: int) -> Batch:
+    def fill(items: np.ndarray, shape: Shape) -> Batch:
         sources = items[:, 0]
-        pieces = [part.fill(items[sources == n, 1:], length) for n, part in enumerate(parts)]
+        pieces = [part.fill(items[sources == n, 1:], shape) for n, part in enumerate(parts)]
         back_in_order = np.argsort(np.argsort(sources, kind="stable"))
         return {
             name: np.concatenate([p[name] for p in pieces])[back_in_order] for name in pieces[0]

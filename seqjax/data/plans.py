@@ -14,6 +14,12 @@ Batch = dict[str, np.ndarray]
 class Shape(NamedTuple):
     rows: int
     length: int
+    source: int = 0
+    """In a batch of pairs, the part of the length that holds sources. Targets have the rest."""
+
+    def __str__(self) -> str:
+        sides = f"({self.source}+{self.length - self.source})" if self.source else self.length
+        return f"{self.rows}×{sides}"
 
 
 class Selection(NamedTuple):
@@ -42,8 +48,8 @@ class Plan(Protocol):
 @dataclass(frozen=True)
 class Batches:
     plan: Plan
-    fill: Callable[[np.ndarray, int], Batch]
-    """From items and a row length to arrays with a row per item. A row of zeros is padding."""
+    fill: Callable[[np.ndarray, Shape], Batch]
+    """From items and their batch's shape to arrays with a row per item. A row of zeros is padding."""
 
 
 def epoch_rng(seed: int, epoch: int) -> np.random.RandomState:

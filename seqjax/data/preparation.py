@@ -2,17 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from seqjax import console, files
 from seqjax.config.schema import DataConfig
 from seqjax.data import sources
+from seqjax.data.codec import Codec
 from seqjax.data.encoding import write_shards
 from seqjax.data.holdout import hold_out
 from seqjax.data.prepared import FORMAT_VERSION, JOURNAL, MANIFEST, Prepared, shard_fault
-from seqjax.data.records import Codec, Record
+from seqjax.data.records import Record
 from seqjax.data.survey import Survey
 from seqjax.errors import UserError
 from seqjax.text.characters import CharacterTokenizer
@@ -42,8 +43,9 @@ class Request:
         settings = settings_of(self.data) | {"task": self.task, "seed": self.seed}
         if self.tokenizer:
             settings["tokenizer"] = self.tokenizer.fingerprint
-        if settings["tokenizer"] != "sentencepiece":
-            del settings["vocab_size"]
+            settings["source_tokenizer"] = ""
+        if "sentencepiece" not in (settings["tokenizer"], settings["source_tokenizer"]):
+            del settings["vocab_size"], settings["lowercase"]
         return settings
 
 
@@ -54,9 +56,11 @@ def settings_of(data: DataConfig) -> dict[str, Any]:
 
 def prepare(request: Request, out: files.PathLike) -> Prepared:
     folder = files.resolve(out)
+    request = _located(request)
     signature = files.fingerprint([sources.signature(paths) for paths in request.paths().values()])
-    if not request.tokenizer and request.data.tokenizer not in TRAINED_KINDS:
-        request = dataclasses.replace(request, tokenizer=open_tokenizer(request.data.tokenizer))
+    specs = [spec for spec in (request.data.tokenizer, request.data.source_tokenizer) if spec]
+    if not request.tokenizer and not set(specs) & set(TRAINED_KINDS):
+        request = dataclasses.replace(request, tokenizer=_make_tokenizer(request.data, {}))
     _earlier_work(folder)  # Before the lock leaves its mark in a folder that is not ours.
     with files.locked(folder, "prepare"):
         earlier = _earlier_work(folder)
@@ -72,6 +76,18 @@ def prepare(request: Request, out: files.PathLike) -> Prepared:
             if not finished:
                 _write(request, folder, surveys, earlier, signature)
     return Prepared(folder)
+
+
+def _located(request: Request) -> Request:
+    """With the very files that the user's paths stand for."""
+    codec, data = request.codec, request.data
+    found = codec.locate(
+        request.train, data, wants_valid=not request.valid and data.valid_fraction < 0
+    )
+    valid = (
+        codec.locate(request.valid, data, wants_valid=False).train if request.valid else found.valid
+    )
+    return dataclasses.replace(request, train=found.train, valid=valid)
 
 
 def _earlier_work(folder: files.Path) -> Manifest | None:
@@ -109,9 +125,9 @@ def _summaries(surveys: dict[str, Survey]) -> dict[str, Any]:
 
 def _survey(request: Request, paths: Sequence[str]) -> Survey:
     skipped = sources.Skipped()
-    with_alphabet = request.settings()["tokenizer"] == "char"
+    with_alphabet = "char" in (request.settings()[key] for key in ("tokenizer", "source_tokenizer"))
     survey = Survey(request.codec.read(paths, request.data, skipped), request.seed, with_alphabet)
-    if not survey.documents:
+    if not survey.characters:
         causes = "".join(f"\nSkipped {line}." for line in skipped.lines())
         raise UserError(
             f"there is no text in {', '.join(paths)}.{causes}\nGive files that hold text. "
@@ -136,7 +152,7 @@ def _write(
         kept = sum(map(len, journal["splits"].values()))
         console.notice(f"continuing in {folder}, which keeps its {kept:,} finished shards.")
     else:
-        tokenizer = request.tokenizer or _train_tokenizer(request.data, surveys)
+        tokenizer = request.tokenizer or _make_tokenizer(request.data, surveys)
         journal = _new_journal(request, surveys, tokenizer)
         files.write_json(folder / JOURNAL, journal)  # First, so that the folder is known as ours.
         tokenizer.save(folder)
@@ -153,8 +169,7 @@ def _write(
 
 
 def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokenizer) -> Manifest:
-    names = set().union(*(survey.names for survey in surveys.values()))
-    facts = request.codec.facts(surveys["train"].sample, names, request.data, tokenizer)
+    facts = request.codec.facts(surveys, request.data, tokenizer)
     return {
         "format_version": FORMAT_VERSION,
         "settings": request.settings(),
@@ -167,12 +182,23 @@ def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokeni
     }
 
 
-def _train_tokenizer(data: DataConfig, surveys: dict[str, Survey]) -> Tokenizer:
-    if data.tokenizer == "char":
-        return CharacterTokenizer.of(set().union(*(survey.alphabet for survey in surveys.values())))
-    texts = [text for record in surveys["train"].sample for text in record.texts]
-    console.say(f"training a tokenizer on {console.abbreviate(sum(map(len, texts)))} characters")
-    return SentencePieceTokenizer.train(texts, data.vocab_size)
+def _make_tokenizer(data: DataConfig, surveys: dict[str, Survey]) -> Tokenizer:
+    def make(spec: str, wanted: Callable[[str], bool]) -> Tokenizer:
+        if spec not in TRAINED_KINDS:
+            return open_tokenizer(spec)
+        if spec == "char":
+            return CharacterTokenizer.of(set().union(*(s.alphabet for s in surveys.values())))
+        named = (zip(record.names, record.texts, strict=True) for record in surveys["train"].sample)
+        texts = [text for name, text in itertools.chain.from_iterable(named) if wanted(name)]
+        console.say(
+            f"training a tokenizer on {console.abbreviate(sum(map(len, texts)))} characters"
+        )
+        return SentencePieceTokenizer.train(texts, data.vocab_size, data.lowercase)
+
+    if not data.source_tokenizer:
+        return make(data.tokenizer, lambda name: True)
+    source = make(data.source_tokenizer, lambda name: name == "source")
+    return make(data.tokenizer, lambda name: name != "source").with_source(source)
 
 
 def _split_records(request: Request, survey: Survey) -> Iterator[tuple[str, Record]]:

@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 JOURNAL = "preparing.json"
 """The manifest so far. It takes the other name when the last shard is written."""
+TOKEN_COLUMNS = ("tokens", "second")
+"""The columns that hold a record's text, and a pair's other text."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Split:
     limits: dict[str, int]
     facts: Facts
     cache: BlockCache | None
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return stored_tokenizer(self.folder)
 
     def column(self, name: str) -> Column:
         return Column(self.folder, self.shards, name, self.limits.get(name), self.cache)
@@ -43,7 +49,7 @@ class Split:
         first = next(iter(self.limits))
         return {
             "records": len(self.column(f"{first}.ends")),
-            "tokens": len(self.column(first)),
+            "tokens": sum(len(self.column(name)) for name in self.limits if name in TOKEN_COLUMNS),
             "fingerprint": files.fingerprint([shard["sha256"] for shard in self.shards]),
         }
 
@@ -81,6 +87,13 @@ class Prepared:
                 f"tokens, fingerprint {self.manifest['tokenizer']}) than that of {owner} "
                 f"({tokenizer.size:,} tokens, fingerprint {tokenizer.fingerprint}).\n"
                 f"Give the raw files instead, or prepare them again with --tokenizer {owner}."
+            )
+
+    def require_task(self, task: str) -> None:
+        if (prepared_for := self.manifest["settings"]["task"]) != task:
+            raise UserError(
+                f"{self.folder} was prepared for the task {prepared_for}, not {task}.\n"
+                f"Give the raw files instead, or prepare them again with --task {task}."
             )
 
     def has(self, split: str) -> bool:

@@ -1,14 +1,8 @@
 """The record: what a reader yields and a task encodes."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-
-from seqjax.config.schema import DataConfig
-from seqjax.data.sources import Skipped
-from seqjax.text.tokenizer import Tokenizer
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 PIECE = 1 << 16
 """A longer document travels in pieces of at most this many characters, to keep memory flat."""
@@ -28,6 +22,8 @@ class Record(NamedTuple):
     where: str
     starts: bool = True
     ends: bool = True
+    labels: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Each label column's name and values: one, none if the cell is empty, or one for each word."""
 
     @property
     def size(self) -> int:
@@ -36,26 +32,6 @@ class Record(NamedTuple):
 
 Facts = dict[str, Any]
 """What a task learns about its data. It is stored with the data, and with models trained on it."""
-
-
-class Codec(Protocol):
-    """A task's part in preparing data."""
-
-    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
-        """The records of raw files, in an order that depends on nothing else."""
-
-    def facts(
-        self, sample: Sequence[Record], names: set[str], data: DataConfig, tokenizer: Tokenizer
-    ) -> Facts:
-        """Given a sample of the records, and every text name that occurs in any of them."""
-
-    def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
-        """The columns to store, tokens first, each with one more than its largest value."""
-
-    def encode(
-        self, records: Sequence[Record], tokenizer: Tokenizer, facts: Facts
-    ) -> dict[str, list[np.ndarray]]:
-        """For each column, one array per record."""
 
 
 def pieces(chunks: Iterable[str], where: str) -> Iterator[Record]:

@@ -137,6 +137,11 @@ def seekable(source: Source) -> Iterator[IO[bytes]]:
         yield copy
 
 
+def uncompressed(name: str) -> str:
+    """train.de.gz as train.de."""
+    return os.path.splitext(name)[0] if _suffix(name) in _DECOMPRESSORS.keys() - {".tgz"} else name
+
+
 def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import heapq
+import json
 import random
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from seqjax import console
 from seqjax.data.records import PAIR, TEXT, Record
@@ -15,6 +17,12 @@ SAMPLE_CHARACTERS = 10_000_000
 _RECORD_OVERHEAD = 50  # Keeps a sample of very short records from filling the memory.
 
 
+@dataclass
+class Sighting:
+    first: str
+    count: int = 0
+
+
 class Survey:
     """Sizes, a digest and a seeded sample of a stream of records."""
 
@@ -22,6 +30,8 @@ class Survey:
         self.documents = self.characters = self.longest = 0
         self.names: set[str] = set()
         self.alphabet: set[str] = set()
+        self.labels: dict[str, dict[str, Sighting]] = {}
+        """For each label column, its values."""
         digest, draw = hashlib.sha256(), random.Random(seed).random
         lottery: list[tuple[float, int, Record]] = []  # The highest draws so far, lowest on top.
         sampled = document_size = 0
@@ -34,6 +44,11 @@ class Survey:
                     if with_alphabet:
                         # A chat's roles become text too, in the form "role: text".
                         self.alphabet.update(text, "" if name in TEXT + PAIR else f"{name}: \n")
+                if record.labels:
+                    digest.update(
+                        _utf8(json.dumps(record.labels, ensure_ascii=False), record.where)
+                    )
+                    self._count_labels(record)
                 size = record.size
                 document_size = size if record.starts else document_size + size
                 self.longest = max(self.longest, document_size)
@@ -50,6 +65,12 @@ class Survey:
 
         self.digest = digest.hexdigest()[:16]
         self.sample = [record for _, _, record in sorted(lottery)]
+
+    def _count_labels(self, record: Record) -> None:
+        for name, values in record.labels:
+            seen = self.labels.setdefault(name, {})
+            for value in values:
+                seen.setdefault(value, Sighting(record.where)).count += 1
 
     def summary(self) -> dict[str, int | str]:
         return {"documents": self.documents, "characters": self.characters, "digest": self.digest}

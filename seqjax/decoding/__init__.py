@@ -1,1 +1,1 @@
-"""Text generation over a step function. Knows no model."""
+"""Sampling and beam search over a step function. Knows no model."""

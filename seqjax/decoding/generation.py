@@ -1,40 +1,46 @@
 """Continuing a batch of prompts, one token at a time."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from seqjax.decoding.sampling import Sampling, choose
+from seqjax.decoding.stepper import Stepper, round_up
 
 
-class Stepper(Protocol):
-    """A model as decoding sees it. Reading gives next-token logits [batch, vocab] and a cache."""
+class Prompts(NamedTuple):
+    """A batch to continue."""
 
-    @property
-    def context(self) -> int: ...
+    texts: Sequence[Sequence[int]]
+    limits: Sequence[int]
+    """The most new tokens for each."""
+    capacity: int
+    """The tokens that the cache has room for at first. It grows when a text outruns it."""
+    sources: Any = None
+    """Arrays with a row for each text, for a model with an encoder."""
 
-    def read(self, tokens: np.ndarray, lengths: np.ndarray, capacity: int) -> tuple[jax.Array, Any]:
-        """Reads tokens [batch, length], padded on the right, into a cache of size `capacity`."""
-
-    def advance(
-        self, cache: Any, tokens: np.ndarray, positions: np.ndarray
-    ) -> tuple[jax.Array, Any]:
-        """Adds one token per row. The old cache is used up."""
-
-    def keep(self, cache: Any, rows: np.ndarray) -> Any:
-        """The cache of only these rows."""
-
-
-def round_up(size: int, least: int, most: int) -> int:
-    """The next power of two within the bounds, so that few shapes are compiled."""
-    return min(most, max(least, 1 << (size - 1).bit_length()))
+    def sources_of(self, rows: list[int]) -> Any:
+        return jax.tree.map(lambda x: x[rows], self.sources)
 
 
 def batch_rows(count: int) -> int:
     """Batches have 1, 4, 16... rows: finished rows soon cost nothing, yet shapes stay few."""
-    return 4 ** (((count - 1).bit_length() + 1) // 2)
+    return round_up(count, 1, 4 * count, factor=4)
+
+
+def fill_batch(active: list[int]) -> list[int]:
+    """The rows in a batch of such a size. The last stands in for the missing ones."""
+    return active + active[-1:] * (batch_rows(len(active)) - len(active))
+
+
+def mark_seen(texts: Sequence[Sequence[int]], vocab: int) -> np.ndarray:
+    """[rows, vocab]: the tokens that a repetition penalty applies to."""
+    seen = np.zeros((len(texts), vocab), bool)
+    for marks, text in zip(seen, texts, strict=True):
+        marks[text] = True
+    return seen
 
 
 class Generation:
@@ -43,18 +49,23 @@ class Generation:
     def __init__(
         self,
         stepper: Stepper,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
+        prompts: Prompts,
         sampling: Sampling,
         seed: int,
         row_numbers: Sequence[int],
+        end_id: int | None = None,
     ):
-        self._stepper, self._sampling = stepper, sampling
-        self.rows = [list(prompt) for prompt in prompts]
-        self.active = list(range(len(prompts))) if max_new_tokens else []
-        self._steps, self._max_steps = 0, max_new_tokens
+        """The repetition penalty spares `end_id`, which also stands before a text."""
+        self._stepper, self._prompts, self._sampling, self._end_id = (
+            stepper,
+            prompts,
+            sampling,
+            end_id,
+        )
+        self.rows = [list(text) for text in prompts.texts]
+        self.active = [row for row, limit in enumerate(prompts.limits) if limit]
+        self._steps = 0
         self._draws = np.array([(seed, number, 0) for number in row_numbers], np.uint32)
-        self._capacity = round_up(max(map(len, prompts)) + max_new_tokens, 64, stepper.context)
         self._cache: Any = None
         self._slots: list[int] = []  # The row that each row of the cache belongs to.
 
@@ -66,45 +77,37 @@ class Generation:
         """Adds a token to each active row, and returns those rows."""
         self._fit_slots()
         texts = [self.rows[row] for row in self._slots]
-        logits = self._next_logits(texts)
+        logits, seen = self._next_logits(texts), None
+        if self._sampling.repetition_penalty != 1:
+            seen = mark_seen(texts, logits.shape[1]) & (np.arange(logits.shape[1]) != self._end_id)
         draws = self._draws[self._slots] + np.array([0, 0, self._steps], np.uint32)
-        tokens = np.asarray(choose(self._sampling, logits, self._seen(texts, logits.shape), draws))
-        extended = list(self.active)
+        tokens = np.asarray(choose(self._sampling, logits, seen, draws))
+        extended = self.active
         for row in extended:
             self.rows[row].append(int(tokens[self._slots.index(row)]))
         self._steps += 1
-        if self._steps == self._max_steps:
-            self.active = []
+        self.active = [row for row in extended if self._steps < self._prompts.limits[row]]
         return extended
 
     def _fit_slots(self) -> None:
-        size = batch_rows(len(self.active))
-        if size != len(self._slots):
-            slots = self.active + self.active[-1:] * (size - len(self.active))
+        if len(slots := fill_batch(self.active)) != len(self._slots):
             if self._cache is not None:
                 kept = np.array([self._slots.index(row) for row in slots], np.int32)
-                self._cache = self._stepper.keep(self._cache, kept)
+                self._cache = self._stepper.keep(self._cache, kept, kept)
             self._slots = slots
 
     def _next_logits(self, texts: list[list[int]]) -> jax.Array:
-        context = self._stepper.context
-        lengths = np.array([min(len(text), context) for text in texts], np.int32)
+        context, prompts = self._stepper.context, self._prompts
         # Past the context the window slides. Every position then changes, so the cache is rebuilt.
-        if self._cache is None or any(len(self.rows[row]) > context for row in self.active):
-            width = round_up(int(lengths.max()), 16, self._capacity)
-            tokens = np.zeros((len(texts), width), np.int32)
-            for padded, text, length in zip(tokens, texts, lengths, strict=True):
-                padded[:length] = text[-length:]
-            logits, self._cache = self._stepper.read(tokens, lengths, self._capacity)
+        slides = any(len(self.rows[row]) > context for row in self.active)
+        if self._cache is None or slides:
+            logits, self._cache = self._stepper.read(
+                prompts.sources_of(self._slots),
+                [text[-context:] for text in texts],
+                context if slides else prompts.capacity,
+            )
         else:
             last = np.array([text[-1] for text in texts], np.int32)
-            logits, self._cache = self._stepper.advance(self._cache, last, lengths - 1)
+            positions = np.array([min(len(text), context) - 1 for text in texts], np.int32)
+            logits, self._cache = self._stepper.advance(self._cache, last, positions)
         return logits
-
-    def _seen(self, texts: list[list[int]], shape: tuple[int, ...]) -> np.ndarray | None:
-        if self._sampling.repetition_penalty == 1:
-            return None
-        seen = np.zeros(shape, bool)
-        for marks, text in zip(seen, texts, strict=True):
-            marks[text] = True
-        return seen

@@ -44,6 +44,10 @@ def restrict(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
     return jnp.full_like(logits, -jnp.inf).at[ids].set(best)
 
 
+def penalise(logits: jax.Array, seen: jax.Array, penalty: float) -> jax.Array:
+    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def choose(
     sampling: Sampling, logits: jax.Array, seen: jax.Array | None, draws: jax.Array
@@ -54,8 +58,7 @@ def choose(
     the seed, the row's own number and the step, so that no row's result depends on its batch.
     """
     if seen is not None:
-        penalty = sampling.repetition_penalty
-        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+        logits = penalise(logits, seen, sampling.repetition_penalty)
     if sampling.temperature == 0:
         return logits.argmax(-1)
 

@@ -10,9 +10,9 @@ from seqjax.data import formats
 from seqjax.data.documents import text_field
 from seqjax.data.sources import Skipped, open_sources, reading
 from seqjax.errors import UserError, suggest
-from seqjax.tasks.lm import perplexity
 from seqjax.tasks.lm_likelihood import Likelihood, Query
 from seqjax.tasks.lm_prompts import Prompter
+from seqjax.tasks.summing import perplexity
 
 
 class Question(NamedTuple):

@@ -1,41 +1,62 @@
 """`generate` without a prompt: an interactive loop."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 
 from seqjax import console
+from seqjax.decoding.options import SAMPLED
 from seqjax.errors import UserError
 from seqjax.evaluation.runtime import Runtime
-from seqjax.tasks.lm_generation import Decoding
-from seqjax.tasks.lm_prompts import Prompt
+from seqjax.tasks.lm_predictor import NEW_TOKENS, Completer
+from seqjax.tasks.lm_prompts import Prompt, Prompter
+from seqjax.tasks.predictor import Options, decoding_of
 from seqjax.text.chat import Message
 
 
-def converse(runtime: Runtime, decoding: Decoding, chat: bool | None) -> None:
-    """Answers each line of standard input. A chat remembers its earlier turns."""
-    prompter = runtime.prompter
-    chat = prompter.prefers_chat if chat is None else chat
-    history: list[Message] = []
-    console.say(f"Type a {'message' if chat else 'prompt'} and press Enter. Ctrl-D ends.")
-    for turn, line in enumerate(_typed_lines()):
+def converse(runtime: Runtime, options: Options) -> None:
+    """Answers each line of standard input."""
+    predictor = runtime.predictor
+    predictor.check(options, iter(()))
+    talk = _Talk(predictor, options) if isinstance(predictor, Completer) else None
+    console.say(
+        f"Type a {'message' if talk and talk.is_chat else 'prompt'} and press Enter. Ctrl-D ends."
+    )
+    for line in _typed_lines():
         try:
-            prompt: Prompt = prompter.complete(line)
-            if chat:
-                history = _fitting(runtime, history, line, decoding.max_new_tokens)
-                prompt = [*history, ("user", line)]
-            ids = prompter.encode(prompt, "the prompt")
+            for piece in talk.reply(line) if talk else predictor.generate(line, options):
+                print(piece, end="", flush=True)
         except UserError as error:
             if not sys.stdin.isatty():
                 raise
             console.say(f"error: {error}")
-            continue
-        reply = ""
-        for _, piece in runtime.generator.continuations([ids], decoding, [turn]):
+        else:
+            print(flush=True)
+
+
+class _Talk:
+    """A language model's side. A chat remembers its earlier turns."""
+
+    def __init__(self, completer: Completer, options: Options):
+        self._completer, self._decoding = completer, decoding_of(options, SAMPLED)
+        self.is_chat = options.get("chat", completer.prompter.prefers_chat)
+        self._history: list[Message] = []
+        self._turns = itertools.count()
+
+    def reply(self, line: str) -> Iterator[str]:
+        completer, decoding, reply = self._completer, self._decoding, ""
+        prompt: Prompt = completer.prompter.complete(line)
+        if self.is_chat:
+            self._history = _fitting(
+                completer.prompter, self._history, line, decoding.max_new_tokens or NEW_TOKENS
+            )
+            prompt = [*self._history, ("user", line)]
+        orders = completer.orders({0: completer.prompter.encode(prompt, "the prompt")}, decoding)
+        for _, piece in completer.writer.stream([orders[0]], decoding, [next(self._turns)]):
             reply += piece
-            print(piece, end="", flush=True)
-        print(flush=True)
-        history += [("user", line), ("assistant", reply.strip())]
+            yield piece
+        self._history += [("user", line), ("assistant", reply.strip())]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -48,10 +69,10 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _fitting(
-    runtime: Runtime, history: list[Message], line: str, reply_tokens: int
+    prompter: Prompter, history: list[Message], line: str, reply_tokens: int
 ) -> list[Message]:
     """The latest exchanges that leave room for `line` and a reply."""
-    prompter, kept = runtime.prompter, history
+    kept = history
     room = prompter.context - min(reply_tokens, prompter.context // 2)
     while kept and len(prompter.ids([*kept, ("user", line)], "the prompt")) > room:
         kept = kept[2:]

@@ -3,19 +3,19 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from seqjax import console, files
 from seqjax.data.preparation import Request, prepare
 from seqjax.data.prepared import Prepared, Split, open_if_prepared
+from seqjax.decoding.options import flag
 from seqjax.errors import UserError
 from seqjax.evaluation.benchmarks import BENCHMARKS, read_questions, split_query
 from seqjax.evaluation.runtime import Runtime
 from seqjax.parallel import hosts
-from seqjax.tasks.task import Params, Scope
-from seqjax.training.scoring import Scorer
+from seqjax.tasks.task import Params, Scope, Scorer
 
 _SHAPES = 4
 
@@ -27,30 +27,37 @@ class Syllabus:
     paths: Sequence[str]
     benchmark: str | None = None
     limit: int | None = None
-    stride: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those that only some tasks take, such as stride and beam."""
 
     def __post_init__(self) -> None:
         if not self.paths:
             raise UserError("there is nothing to evaluate on. Give --data.")
-        for flag, value in (("--limit", self.limit), ("--stride", self.stride)):
+        for name, value in (("limit", self.limit), ("stride", self.options.get("stride"))):
             if value is not None and value < 1:
-                raise UserError(f"{flag} must be at least 1, but is {value}.")
-        if self.benchmark and self.stride:
-            raise UserError("--stride has no effect on a benchmark. Leave it out.")
+                raise UserError(f"{flag(name)} must be at least 1, but is {value}.")
+        for name in self.options if self.benchmark else ():
+            raise UserError(f"{flag(name)} has no effect on a benchmark. Leave it out.")
+
+    def check(self, runtime: Runtime) -> None:
+        for name in self.options.keys() - runtime.task.scoring_options:
+            raise UserError(
+                f"{flag(name)} has no effect on the scores of a {runtime.config.task} model."
+            )
+        if "data.columns" in runtime.chosen and (self.benchmark or open_if_prepared(self.paths)):
+            raise UserError("--columns has no effect on a benchmark or on prepared data.")
 
 
 class Exam(NamedTuple):
     name: str
     """The same for the same data and settings, and only for them."""
-    score: Callable[[Params], dict[str, float]]
+    score: Scorer
 
 
 @contextlib.contextmanager
 def open_exam(runtime: Runtime, syllabus: Syllabus) -> Iterator[Exam]:
     with contextlib.ExitStack() as stack, hosts.failing_together():
-        files.require_existing(syllabus.paths)
-        if runtime.config.data.columns and (syllabus.benchmark or open_if_prepared(syllabus.paths)):
-            raise UserError("--columns has no effect on a benchmark or on prepared data.")
+        syllabus.check(runtime)
         if syllabus.benchmark:
             exam = _benchmark_exam(runtime, syllabus, syllabus.benchmark)
         else:
@@ -66,9 +73,11 @@ def _name(title: str, runtime: Runtime, *contents: object) -> str:
 
 
 def _benchmark_exam(runtime: Runtime, syllabus: Syllabus, name: str) -> Exam:
+    files.require_existing(syllabus.paths)
+    completer = runtime.completer("a benchmark", params={})  # Each call below brings its own.
     questions = read_questions(name, syllabus.paths, runtime.config.data.encoding, syllabus.limit)
     queries = [
-        split_query(runtime.prompter, question.context, f" {choice}", question.where)
+        split_query(completer.prompter, question.context, f" {choice}", question.where)
         for question in questions
         for choice in question.choices
     ]
@@ -79,7 +88,7 @@ def _benchmark_exam(runtime: Runtime, syllabus: Syllabus, name: str) -> Exam:
         )
 
     def score(params: Params) -> dict[str, float]:
-        found = iter(runtime.likelihoods(params, queries))
+        found = iter(completer.likelihoods(params, queries))
         results = [list(itertools.islice(found, len(question.choices))) for question in questions]
         return BENCHMARKS[name].metrics(questions, results) | {"examples": len(questions)}
 
@@ -87,15 +96,11 @@ def _benchmark_exam(runtime: Runtime, syllabus: Syllabus, name: str) -> Exam:
 
 
 def _held_out_exam(runtime: Runtime, syllabus: Syllabus, split: Split) -> Exam:
-    scope = Scope(runtime.config.batch.tokens, _SHAPES, 0, syllabus.limit, syllabus.stride)
-    scorer = Scorer(runtime.task, runtime.task.scoring(split, scope), runtime.mesh)
-
-    def score(params: Params) -> dict[str, float]:
-        with console.progress("scoring", scorer.batches) as show:
-            return scorer(params, lambda done: show(done, ""))
-
+    limit, options = syllabus.limit, dict(syllabus.options)
+    scope = Scope(runtime.config.batch.tokens, _SHAPES, 0, limit, options, offline=True)
     title = files.resolve(syllabus.paths[0]).name.lstrip(".").partition(".")[0]
-    return Exam(_name(title, runtime, split.summary(), syllabus.limit, syllabus.stride), score)
+    name = _name(title, runtime, split.summary(), limit, options)
+    return Exam(name, runtime.task.scorer(split, scope, runtime.mesh))
 
 
 @contextlib.contextmanager
@@ -106,6 +111,7 @@ def _open_split(runtime: Runtime, paths: Sequence[str]) -> Iterator[Split]:
         if len(sets) > 1:
             raise UserError("eval scores one prepared folder at a time.")
         prepared = Prepared(paths[0], config.performance.data_cache_gib)
+        prepared.require_task(config.task)
         prepared.require_tokenizer(runtime.tokenizer, runtime.stored.origin)
         yield prepared.held_out()
         return

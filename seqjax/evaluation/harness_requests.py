@@ -5,39 +5,43 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from seqjax import console
-from seqjax.errors import UserError
+from seqjax.decoding.options import GREEDY, Decoding
 from seqjax.evaluation.benchmarks import split_query
 from seqjax.evaluation.runtime import open_runtime
-from seqjax.tasks.lm_generation import PREDICT, Decoding
 
 
 class HarnessRequests:
     def __init__(self, model: str, overrides: Mapping[str, Any]):
-        self._runtime = open_runtime(model, overrides)
-        self._params = self._runtime.params
+        self._model = open_runtime(model, overrides).completer("lm-evaluation-harness")
 
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
-        queries = [split_query(self._runtime.prompter, *pair, "a request") for pair in pairs]
+        queries = [split_query(self._model.prompter, *pair, "a request") for pair in pairs]
         return [
-            (total, greedy) for total, greedy in self._runtime.likelihoods(self._params, queries)
+            (total, greedy)
+            for total, greedy in self._model.likelihoods(self._model.params, queries)
         ]
 
     def loglikelihood_rolling(self, texts: Sequence[str]) -> list[float]:
         return [total for total, _ in self.loglikelihood([("", text) for text in texts])]
 
     def generate_until(self, requests: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
-        prompter, cut = self._runtime.prompter, 0
+        prompter, cut = self._model.prompter, 0
         answers: dict[int, str] = {}
         groups: dict[Decoding, dict[int, list[int]]] = collections.defaultdict(dict)
         for number, (context, settings) in enumerate(requests):
             decoding, ids = _decoding(settings), prompter.ids(context, "a request")
-            room = prompter.context - min(decoding.max_new_tokens, prompter.context // 2)
+            room = prompter.context - min(decoding.max_new_tokens or 0, prompter.context // 2)
             cut += len(ids) > room
             groups[decoding][number] = ids[-room:]
         if cut:
             console.notice(f"{cut:,} prompt(s) lose their start, to leave room for the answer.")
         for decoding, prompts in groups.items():
-            answers.update(self._runtime.generator.complete(prompts, decoding))
+            answers.update(
+                (n, found[0].text)
+                for n, found in self._model.writer.write(
+                    self._model.orders(prompts, decoding), decoding
+                )
+            )
         return [answers[number] for number in range(len(requests))]
 
 
@@ -47,6 +51,4 @@ def _decoding(settings: dict[str, Any]) -> Decoding:
     options["max_new_tokens"] = options.pop("max_gen_toks", options.get("max_new_tokens", 256))
     sampled = options.pop("do_sample", options.get("temperature", 0) > 0)
     options["temperature"] = options.get("temperature", 1.0) if sampled else 0.0
-    if options.pop("num_beams", 1) != 1:
-        raise UserError("this task asks for beam search (num_beams), which the adapter lacks.")
-    return PREDICT.with_options(options | {"stop": stop})
+    return GREEDY.with_options({"beam": options.pop("num_beams", 1), "stop": stop} | options)

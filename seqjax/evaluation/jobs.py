@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seqjax import console, files
+from seqjax.data.parallel_text import expand
+from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
 from seqjax.evaluation.exams import Syllabus, open_exam
 from seqjax.evaluation.runtime import Runtime
@@ -26,7 +28,9 @@ def score_checkpoints(
     start_devices()
     folder = files.resolve(run)
     with hosts.failing_together():
-        files.require_existing(syllabus.paths)  # Now, and not after the wait.
+        for path in syllabus.paths:  # Now, and not after the wait.
+            if not files.resolve(path).exists():
+                expand(path, Skipped())
         runtime = Runtime(open_checkpoint(_first_checkpoint(folder, follow)), overrides)
     with contextlib.ExitStack() as held, open_exam(runtime, syllabus) as exam:
         path = folder / EVALUATIONS / f"{exam.name}.jsonl"

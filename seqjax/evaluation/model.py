@@ -1,80 +1,71 @@
 """What `seqjax.load` returns."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from seqjax import files
 from seqjax.errors import UserError
 from seqjax.evaluation.exams import Syllabus, open_exam
+from seqjax.evaluation.predictions import with_prefixes
 from seqjax.evaluation.runtime import Runtime
-from seqjax.tasks.lm_generation import GENERATE, PREDICT, DecodingOptions
-from seqjax.tasks.lm_likelihood import Query
-from seqjax.text.tokenizer import continuing
+from seqjax.tasks.predictor import Input
 
-T = TypeVar("T")
+Texts = Iterable[str | Sequence[str]]
 
 
 class Model:
-    """A trained language model.
+    """A trained model. Keyword options are the command line's flags, as in max_new_tokens=50.
 
-    `generate` and `predict` take max_new_tokens, temperature (0 is greedy), top_k, top_p,
-    repetition_penalty, stop (strings) and seed. With `chat`, a prompt is a user's message in the
-    model's chat template; by default that is so if the model was fine-tuned on chats.
+    A model that writes text takes max_new_tokens, temperature (0 is greedy), top_k, top_p,
+    repetition_penalty, stop (strings), seed, beam, length_penalty and n_best. For a language model,
+    `chat` makes a prompt a user's message; by default that is so if it was fine-tuned on chats.
     """
 
     def __init__(self, runtime: Runtime):
         self._runtime = runtime
-        # Read now: a live run may prune this checkpoint later.
-        self._params = runtime.params
+        self._predictor = runtime.predictor  # Reads the weights now: a live run may prune them.
 
     def generate(
-        self,
-        prompt: str,
-        *,
-        chat: bool | None = None,
-        on_text: Callable[[str], object] | None = None,
-        **decoding: Unpack[DecodingOptions],
+        self, prompt: str, *, on_text: Callable[[str], object] | None = None, **options: Any
     ) -> str:
-        """The prompt and its sampled continuation. `on_text` gets each piece as it is made."""
-        runtime, settings = self._runtime, GENERATE.with_options(decoding)
-        shaped = runtime.prompter.shape(prompt, chat)
-        ids = runtime.prompter.encode(shaped, "the prompt")
-        opening = shaped if isinstance(shaped, str) else f"{prompt}\n"
-        pieces = (piece for _, piece in runtime.generator.continuations([ids], settings, [0]))
+        """What `seqjax generate` prints. `on_text` gets each piece as it is made.
+
+        A language model gives the prompt and its sampled continuation.
+        """
         text = ""
-        for piece in itertools.chain([opening], pieces):
+        for piece in self._predictor.generate(prompt, self._checked(options)):
             text += piece
             if on_text:
                 on_text(piece)
         return text
 
     def predict(
-        self,
-        prompts: Iterable[str],
-        *,
-        chat: bool | None = None,
-        **decoding: Unpack[DecodingOptions],
-    ) -> list[str]:
-        """Each prompt's completion, in order; greedy by default. An empty prompt gets none."""
-        located = ((f"prompt {n}", prompt) for n, prompt in enumerate(_several(prompts), 1))
-        return list(self._runtime.complete(located, PREDICT.with_options(decoding), chat))
+        self, inputs: Texts, *, prefixes: Iterable[str] | None = None, **options: Any
+    ) -> list[Any]:
+        """For each input in order: its completion, translation, label, tags or score.
 
-    def score(self, texts: Iterable[str | Sequence[str]]) -> list[float]:
-        """The log-probability, in nats, of each text or each (prompt, completion) pair.
+        An empty input gets an empty result. Each of `prefixes` is the start of one translation.
+        """
+        numbered = _numbered(inputs)
+        if prefixes is not None:
+            self._checked({"prefixes": True})
+            numbered = iter(
+                list(with_prefixes(numbered, (p.value for p in _numbered(prefixes)), "prefixes"))
+            )
+        return [found.value for found in self._runtime.predict(numbered, self._checked(options))]
+
+    def score(self, texts: Texts) -> list[float]:
+        """The log-probability, in nats, of each text, or of the second text of each pair.
 
         As in training and `evaluate`, the end of the text is scored too.
         """
-        prompter, queries = self._runtime.prompter, []
-        for number, item in enumerate(_several(texts), 1):
-            prompt, text = ("", item) if isinstance(item, str) else item
-            shaped = prompter.shape(prompt, None) if prompt else ""
-            context = prompter.ids(shaped, f"text {number}")
-            target = prompter.bare_ids(text, f"text {number}")
-            if prompt and isinstance(shaped, str):
-                target = continuing(context, prompter.ids(shaped + text, f"text {number}"), target)
-            queries.append(Query(context, [*target, prompter.tokenizer.end_id]))
-        return [found.log_probability for found in self._runtime.likelihoods(self._params, queries)]
+        return self._predictor.score(list(_numbered(texts)))
+
+    def embed(self, texts: Iterable[str]) -> np.ndarray:
+        """The sentence vectors of a model with an encoder: [texts, width]."""
+        return self._predictor.embed(list(_numbered(texts)))
 
     def evaluate(
         self,
@@ -82,15 +73,23 @@ class Model:
         *,
         benchmark: str | None = None,
         limit: int | None = None,
-        stride: int | None = None,
-    ) -> dict[str, float]:
-        """The metrics of `seqjax eval --json`."""
-        syllabus = Syllabus(files.as_list(data), benchmark, limit, stride)
+        **options: Any,
+    ) -> dict[str, Any]:
+        """The metrics of `seqjax eval --json`. The options are stride, beam and length_penalty."""
+        syllabus = Syllabus(files.as_list(data), benchmark, limit, _given(options))
         with open_exam(self._runtime, syllabus) as exam:
-            return exam.score(self._params)
+            return exam.score(self._runtime.params)
+
+    def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        self._predictor.check(options := _given(options), iter(()))
+        return options
 
 
-def _several(items: Iterable[T]) -> Iterable[T]:
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _numbered(items: Texts) -> Iterator[Input]:
     if isinstance(items, str):
         raise UserError("expected a list of texts, but got one text. Put it in a list.")
-    return items
+    return (Input(f"text {number}", item) for number, item in enumerate(items, 1))

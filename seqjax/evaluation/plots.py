@@ -14,7 +14,11 @@ from seqjax.errors import UserError
 from seqjax.storage.metrics_log import EVALUATIONS, METRICS_FILE, Metrics, read_metrics
 
 _FORMATS = ("png", "svg", "pdf")
-_LOSS, _ACCURACY = "loss (nats per token)", "accuracy"
+_LOSS, _SHARE = "loss", "score, from 0 to 1"
+_TEXT = "score, from 0 to 100"
+_PANELS = {"loss": _LOSS, "bleu": _TEXT, "chrf": _TEXT} | dict.fromkeys(
+    ("accuracy", "accuracy_norm", "f1", "spearman"), _SHARE
+)
 
 
 class _Curve(NamedTuple):
@@ -24,15 +28,24 @@ class _Curve(NamedTuple):
     style: dict[str, Any]
 
 
-def plot(runs: Sequence[str], out: files.PathLike) -> None:
-    target = files.resolve(out)
-    image_format = target.suffix.lower().lstrip(".")
-    if image_format not in _FORMATS:
-        raise UserError(f"--out must end in .{', .'.join(_FORMATS)}, but is {os.fspath(out)}.")
-    image = io.BytesIO()
-    draw(runs).savefig(image, format=image_format, dpi=130)
+def image_format(out: files.PathLike) -> str:
+    if (suffix := files.resolve(out).suffix.lower().lstrip(".")) not in _FORMATS:
+        raise UserError(
+            f"a plot's name must end in .{', .'.join(_FORMATS)}, but is {os.fspath(out)}."
+        )
+    return suffix
+
+
+def save(figure: Figure, out: files.PathLike) -> None:
+    target, image = files.resolve(out), io.BytesIO()
+    figure.savefig(image, format=image_format(out), dpi=130)
     target.parent.mkdir(parents=True, exist_ok=True)
     files.write_whole(target, image.getvalue())
+
+
+def plot(runs: Sequence[str], out: files.PathLike) -> None:
+    image_format(out)
+    save(draw(runs), out)
 
 
 def draw(runs: Sequence[str]) -> Figure:
@@ -44,7 +57,7 @@ def draw(runs: Sequence[str]) -> Figure:
         for curve in _curves(run, name, f"C{index}")
         if curve.points
     ]
-    panels = [panel for panel in (_LOSS, _ACCURACY) if any(c.panel == panel for c in curves)]
+    panels = [panel for panel in (_LOSS, _SHARE, _TEXT) if any(c.panel == panel for c in curves)]
     figure = Figure(figsize=(8, 1.6 + 3.2 * len(panels)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False)
     for axes, panel in zip(grid.flat, panels, strict=True):
@@ -74,10 +87,15 @@ def _curves(run: str, name: str, color: str) -> Iterator[_Curve]:
     yield _Curve(_LOSS, f"{name}: validation", points(log, "valid_loss"), marked)
 
     markers = itertools.cycle("s^Dv")
+    for key, panel in _PANELS.items():
+        if panel != _LOSS and (found := points(log, f"valid_{key}")):
+            yield _Curve(
+                panel, f"{name}: validation {key}", found, marked | {"marker": next(markers)}
+            )
     jobs = folder / EVALUATIONS
     for file in (file for file in files.visible_names(jobs) if file.endswith(".jsonl")):
         lines = read_metrics(jobs / file)
-        for key, panel in (("loss", _LOSS), ("accuracy", _ACCURACY), ("accuracy_norm", _ACCURACY)):
+        for key, panel in _PANELS.items():
             if found := points(lines, key):
                 style = marked | {"linestyle": "--", "marker": next(markers)}
                 yield _Curve(panel, f"{name}: {file.rpartition('-')[0]} {key}", found, style)

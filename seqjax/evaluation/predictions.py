@@ -1,85 +1,109 @@
-"""`predict`: one line of output for each line of a file of prompts."""
+"""`predict`: one line of output for each line of a file."""
 
 import collections
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+import numpy as np
+
 from seqjax import console, files
-from seqjax.data import formats
-from seqjax.data.documents import read_messages, text_field
+from seqjax.data import tables
+from seqjax.data.parallel_text import lines_of
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.errors import UserError
-from seqjax.evaluation.runtime import Runtime
+from seqjax.evaluation.runtime import INPUTS_AT_ONCE, Runtime
 from seqjax.parallel import hosts
-from seqjax.tasks.lm_generation import Decoding
-from seqjax.tasks.lm_prompts import Prompt
+from seqjax.tasks.predictor import Input, Options, Prediction
 
 
-def predict_file(
-    runtime: Runtime, path: str, output: str | None, decoding: Decoding, chat: bool | None
-) -> None:
-    data, prompter = runtime.config.data, runtime.prompter
+def predict_file(runtime: Runtime, path: str, output: str | None, options: Options) -> None:
+    """`path` "-" is standard input. The option "prefixes" is a file's path here."""
+
+    def inputs() -> Iterator[Input]:
+        found = _read(runtime, path, options)
+        if prefixes := options.get("prefixes"):
+            lines = (line for _, line in lines_of(prefixes, runtime.config.data.encoding))
+            return with_prefixes(found, lines, prefixes)
+        return found
+
     with hosts.failing_together():
-        if path != "-":  # A faulty line is found before any time is spent on the others.
-            for where, prompt in read_prompts(path, data.encoding, data.columns):
-                prompter.encode(prompter.shape(prompt, chat), where)
-        elif not hosts.is_alone():
+        if path == "-" and not hosts.is_alone():
             raise UserError("several processes cannot share standard input. Give --input a file.")
-        completions = runtime.complete(
-            read_prompts(path, data.encoding, data.columns), decoding, chat
-        )
-        if hosts.is_leader():
-            write_predictions(completions, output)
+        if output and output.lower().endswith(".npy") and not options.get("vectors"):
+            raise UserError(
+                "a .npy file holds sentence vectors. Add --vectors, or name another --output."
+            )
+        # A faulty line is found before any time is spent on the others.
+        checked = inputs() if path != "-" else iter(())
+        runtime.predictor.check(options, checked)
+        collections.deque(checked, maxlen=0)
+        is_typed = path == "-" and sys.stdin.isatty()
+        predictions = runtime.predict(inputs(), options, 1 if is_typed else INPUTS_AT_ONCE)
+        if not hosts.is_leader():
+            collections.deque(predictions, maxlen=0)
+        elif output and output.lower().endswith(".npy"):
+            _write_array(predictions, output, runtime.config.model.width)
         else:
-            collections.deque(completions, maxlen=0)
+            write_predictions(predictions, output)
 
 
-def read_prompts(path: str, encoding: str, column: str) -> Iterator[tuple[str, Prompt]]:
-    """Each line's place and prompt. "-" is standard input."""
+def _read(runtime: Runtime, path: str, options: Options) -> Iterator[Input]:
     if path == "-":
         sources: Iterable[Source] = [Source("standard input", "", sys.stdin.buffer, True, False)]
     else:
         sources = open_sources([path], Skipped())
     for source in sources:
-        if not source.named or source.suffix in (".parquet", ".csv", ".tsv", ".xlsx"):
+        if not source.named:
+            raise UserError(f"--input takes one file of text lines or a table, unlike {path}.")
+        if "data.columns" in runtime.chosen and source.suffix not in tables.SUFFIXES:
             raise UserError(
-                f"--input takes one file of text lines or of JSON Lines, unlike {path}."
+                f"--columns has no effect on {source.name}, which is not named as a table or as JSON Lines."
             )
-        if column and source.suffix not in formats.JSON_LINES:
-            raise UserError(f"--columns has no effect on {source.name}, which is not JSON Lines.")
         with reading(source.name):
-            for where, line in formats.read_lines(source, encoding):
-                if source.suffix not in formats.JSON_LINES or not line.strip():
-                    yield where, line
-                    continue
-                row = formats.parse_row(where, line)
-                if "messages" in row and not column:
-                    messages = read_messages(where, row["messages"])
-                    # A line of training data ends in the reply that is now to be predicted.
-                    yield where, messages[:-1] if messages[-1][0] == "assistant" else messages
-                else:
-                    yield where, text_field(where, row, column or "prompt")
+            yield from runtime.predictor.read(source, options)
 
 
-def write_predictions(completions: Iterable[str], output: str | None) -> None:
-    """A .jsonl file gets each completion exactly. Elsewhere, line breaks become spaces."""
+def with_prefixes(inputs: Iterable[Input], prefixes: Iterable[str], name: str) -> Iterator[Input]:
+    for count, (given, prefix) in enumerate(itertools.zip_longest(inputs, prefixes)):
+        if given is None or prefix is None:
+            raise UserError(
+                f"{name} has {'more' if given is None else 'fewer'} lines than the input: one of them ends after {count:,}.\n"
+                "Give a prefix, or an empty line, for each input."
+            )
+        yield given._replace(prefix=prefix)
+
+
+def write_predictions(predictions: Iterable[Prediction], output: str | None) -> None:
+    """A .jsonl file gets each text exactly. Elsewhere, line breaks become spaces."""
     as_json = output is not None and output.lower().endswith(".jsonl")
     joined = 0
     with _opened(output) as stream:
-        for completion in completions:
-            lines = completion.strip().splitlines()
-            joined += len(lines) > 1
-            line = json.dumps({"completion": completion}) if as_json else " ".join(lines)
+        for _, cells, fields in predictions:
+            if as_json:
+                line = json.dumps(fields)
+            else:
+                cells = [cell.replace("\t", "\n") for cell in cells] if len(cells) > 1 else cells
+                parts = [cell.strip().splitlines() for cell in cells]
+                joined += any(len(lines) > 1 for lines in parts)
+                line = "\t".join(map(" ".join, parts))
             stream.write(f"{line}\n".encode())
             stream.flush()
-    if joined and not as_json:
+    if joined:
         console.notice(
-            f"{joined:,} completion(s) had line breaks, which became spaces. An --output that ends "
+            f"{joined:,} text(s) had line breaks, which became spaces. An --output that ends "
             "in .jsonl keeps them."
         )
+
+
+def _write_array(predictions: Iterable[Prediction], output: str, width: int) -> None:
+    """An empty line gets a row of zeros."""
+    rows = [found.value if found.cells else np.zeros(width) for found in predictions]
+    with _opened(output) as stream:
+        np.save(stream, np.array(rows, np.float32).reshape(-1, width))
 
 
 def _opened(output: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:

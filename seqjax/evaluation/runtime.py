@@ -12,17 +12,16 @@ from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.loading import apply_overrides
 from seqjax.config.schema import BatchConfig, Config, DataConfig
-from seqjax.config.validation import validate, validate_data, validate_mesh
+from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
 from seqjax.errors import UserError
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
 from seqjax.parallel.devices import start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh, shard_count
-from seqjax.storage.models import StoredModel, open_model
-from seqjax.tasks.lm import LanguageModelling
-from seqjax.tasks.lm_generation import Decoding, GPTStepper, TextGenerator
-from seqjax.tasks.lm_likelihood import LikelihoodScorer
-from seqjax.tasks.lm_prompts import Prompt, Prompter
+from seqjax.storage.models import StoredModel, open_average, open_model
+from seqjax.tasks import TASKS
+from seqjax.tasks.lm_predictor import Completer
+from seqjax.tasks.predictor import Input, Options, Prediction, Predictor
 from seqjax.tasks.task import Params
 from seqjax.training.state import placed_params
 
@@ -34,11 +33,14 @@ _ADJUSTABLE = (
     "batch.length",
     "data.encoding",
     "data.columns",
+    "data.source_lang",
+    "data.target_lang",
     "data.line_documents",
     "data.separator",
 )
 _TOKENS_PER_DEVICE = 4096
-_PROMPTS_AT_ONCE = 512  # These are sorted by length into batches, and then put back in order.
+INPUTS_AT_ONCE = 1024
+"""These are sorted by length into batches, and then put back in order."""
 
 
 class Runtime:
@@ -52,62 +54,65 @@ class Runtime:
             config = values.update(config, {"batch.tokens": budget})
         validate(config)
         self.stored, self.config, self.tokenizer = stored, config, stored.description.tokenizer
+        self.chosen = frozenset(overrides)
         kernels = choose_kernels(config, self.mesh.devices.flat[0])
-        self.task = LanguageModelling(config, self.tokenizer.size, facts, kernels)
+        self.task = TASKS[config.task](config, self.tokenizer.size, facts, kernels)
         self.placed = placed_params(self.task, self.mesh)
-        self.prompter = Prompter(self.tokenizer, facts, config.model.context)
-        self.likelihoods = LikelihoodScorer(
-            self.task.model, self.mesh, config.row_length, config.batch.tokens
-        )
 
     @functools.cached_property
     def params(self) -> Params:
         return self.stored.read_params(self.placed)
 
     @functools.cached_property
-    def generator(self) -> TextGenerator:
-        stepper = GPTStepper(self.task.model, self.params, self.mesh)
-        return TextGenerator(stepper, self.tokenizer, self.config.batch.tokens)
+    def predictor(self) -> Predictor:
+        return self.task.predictor(self.params, self.tokenizer, self.mesh)
 
-    def complete(
-        self, prompts: Iterable[tuple[str, Prompt]], decoding: Decoding, chat: bool | None
-    ) -> Iterator[str]:
-        """Each prompt's completion, in order, for any number of prompts with their places."""
-        numbered, prompter = enumerate(prompts), self.prompter
-        with console.progress("predicting", None) as show:
-            while window := list(itertools.islice(numbered, _PROMPTS_AT_ONCE)):
-                encoded = {
-                    number: prompter.encode(prompter.shape(prompt, chat), where)
-                    for number, (where, prompt) in window
-                    if not isinstance(prompt, str) or prompt.strip()
-                }
-                hosts.agree({"prompts": files.fingerprint([encoded, repr(decoding)])})
+    def completer(self, purpose: str, params: Params | None = None) -> Completer:
+        """The predictor, for a `purpose` that only a language model serves."""
+        found = (
+            self.predictor
+            if params is None
+            else self.task.predictor(params, self.tokenizer, self.mesh)
+        )
+        if not isinstance(found, Completer):
+            raise UserError(
+                f"{purpose} needs a language model, but this is a {self.config.task} model."
+            )
+        return found
+
+    def predict(
+        self, inputs: Iterable[Input], options: Options, at_once: int = INPUTS_AT_ONCE
+    ) -> Iterator[Prediction]:
+        """A prediction for each of any number of inputs, in order."""
+        numbered, predictor = enumerate(inputs), self.predictor
+        with console.progress("predicting", None, shown=at_once > 1) as show:
+            while window := dict(itertools.islice(numbered, at_once)):
+                hosts.agree({"inputs": files.fingerprint(ascii([window, sorted(options.items())]))})
                 found = {}
-                for number, text in self.generator.complete(encoded, decoding):
-                    found[number] = text
-                    show(0, f"{window[0][0] + len(found):,} done")
-                yield from (found.get(number, "") for number, _ in window)
+                real = {number: given for number, given in window.items() if not given.is_blank}
+                for number, prediction in predictor.predict(real, options) if real else ():
+                    found[number] = prediction
+                    show(0, f"{next(iter(window)) + len(found):,} done")
+                yield from (found.get(number, predictor.blank) for number in window)
 
 
-def open_runtime(model: files.PathLike, overrides: Mapping[str, Any]) -> Runtime:
+def open_runtime(model: files.PathLike, overrides: Mapping[str, Any], average: int = 0) -> Runtime:
     start_devices()
     with hosts.failing_together():
-        stored = open_model(model)
+        stored = open_average(model, average) if average else open_model(model)
         hosts.agree({"model": stored.origin} | values.flatten(overrides))
         return Runtime(stored, overrides)
 
 
 def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
     """Keeps what the model is, and forgets the hardware and the files that it was trained with."""
+    reading = {name: getattr(trained.data, name) for name in TASKS[trained.task].codec.remembered}
     config = Config(
         task=trained.task,
         model=dataclasses.replace(trained.model, dropout=0.0, attention_dropout=0.0),
-        data=DataConfig(
-            line_documents=trained.data.line_documents,
-            separator=trained.data.separator,
-            valid_fraction=0,
-        ),
+        data=DataConfig(valid_fraction=0, **reading),
         batch=BatchConfig(length=trained.batch.length),
+        decode=trained.decode,
     )
     # Scores are compared with other programs' to several digits, which is worth a CPU's time.
     exact = {"precision.compute": "float32"} if jax.default_backend() == "cpu" else {}
@@ -119,6 +124,7 @@ def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
                 f"{key} has no effect on a trained model. These do: "
                 f"{', '.join(name + '*' * name.endswith('.') for name in _ADJUSTABLE)}."
             )
+    validate_for_task(config, overrides)
     validate_data(config.data, (), has_valid=False)
     validate_mesh(config.mesh)
     return config

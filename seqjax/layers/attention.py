@@ -1,5 +1,6 @@
-"""Causal self-attention, with rotary positions and the key/value cache."""
+"""Attention layers: over a row's own tokens, with a cache for decoding, and over an encoder's."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -7,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.layers.basic import Dense, Layer, Norm
-from seqjax.ops.attention import causal_attention, plain_attention
+from seqjax.layers.positions import rotate
+from seqjax.ops.attention import attention, first_keys
+from seqjax.ops.plain_attention import plain_attention
 from seqjax.parallel.mesh import constrain
 
 
@@ -18,52 +21,72 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
-def rotate(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
-    """Turns feature i with feature i + size/2 of x [batch, length, heads, size], as Llama does."""
-    half = x.shape[-1] // 2
-    angles = positions[:, :, None, None] * base ** (-jnp.arange(half) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+class _Attention(Layer):
+    def project(self, x: jax.Array, name: str) -> jax.Array:
+        """[batch, length, width] to the "query", "key" or "value": [batch, length, heads, size]."""
+        model = self.model
+        heads = model.heads if name == "query" else model.key_heads
+        y = self.child(Dense, name, heads * model.head_size, ("width", "heads"))(x)
+        y = constrain(y.reshape(*x.shape[:2], heads, -1), "batch", None, "heads", None)
+        if model.qk_norm and name != "value":
+            return self.child(Norm, f"{name}_norm", "head_width", True)(y)
+        return y
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array | None
+    ) -> jax.Array:
+        rate = self.model.attention_dropout
+        dropout = functools.partial(self.dropout, rate=rate) if self.drops(rate) else None
+        return attention(q, k, v, lengths, self.kernels, dropout)
+
+    def attend_cached(self, q: jax.Array, cache: KeyValues, visible: jax.Array) -> jax.Array:
+        return plain_attention(q, cache.keys, cache.values, visible, self.kernels.for_cache())
+
+    def output(self, mixed: jax.Array) -> jax.Array:
+        mixed = mixed.reshape(*mixed.shape[:2], -1)
+        return self.child(Dense, "output", self.model.width, ("heads", "width"))(mixed)
 
 
-class SelfAttention(Layer):
+class SelfAttention(_Attention):
     @nn.compact
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: KeyValues | None
+        self, x: jax.Array, positions: jax.Array, lengths: jax.Array | None, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues | None]:
-        """x is [batch, length, width], and positions [batch or 1, length]."""
-        model = self.model
-        batch, length, _ = x.shape
+        """x is [batch, length, width], and positions [batch or 1, length].
 
-        def project(name: str, heads: int) -> jax.Array:
-            y = self.child(Dense, name, heads * model.head_size, ("width", "heads"))(x)
-            return constrain(y.reshape(batch, length, heads, -1), "batch", None, "heads", None)
-
-        q = project("query", model.heads)
-        k = project("key", model.key_heads)
-        v = project("value", model.key_heads)
-        if model.qk_norm:
-            q = self.child(Norm, "query_norm", "head_width", True)(q)
-            k = self.child(Norm, "key_norm", "head_width", True)(k)
-        if model.positions == "rotary":
-            q, k = rotate(q, positions, model.rotary_base), rotate(k, positions, model.rotary_base)
-
+        With `lengths` [batch], tokens see their whole row. Without, they see their past.
+        """
+        q, k, v = (self.project(x, name) for name in ("query", "key", "value"))
+        if self.model.positions == "rotary":
+            q, k = (rotate(y, positions, self.model.rotary_base) for y in (q, k))
         if cache is None:
-            mixed = causal_attention(
-                q,
-                k,
-                v,
-                self.kernels,
-                lambda weights: self.dropout(weights, model.attention_dropout),
-            )
-        else:
-            cache = KeyValues(_store(cache.keys, k, positions), _store(cache.values, v, positions))
-            visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
-            mixed = plain_attention(q, cache.keys, cache.values, visible, self.kernels)
+            return self.output(self.attend(q, k, v, lengths)), None
+        cache = KeyValues(_store(cache.keys, k, positions), _store(cache.values, v, positions))
+        visible = jnp.arange(cache.keys.shape[2]) <= positions[:, :, None]
+        return self.output(self.attend_cached(q, cache, visible)), cache
 
-        mixed = mixed.reshape(batch, length, -1)
-        return self.child(Dense, "output", model.width, ("heads", "width"))(mixed), cache
+
+class CrossAttention(_Attention):
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, memory: jax.Array | KeyValues, lengths: jax.Array
+    ) -> tuple[jax.Array, KeyValues]:
+        """`memory` is the encoder's states, or the keys and values that an earlier call returned.
+
+        With those, x may have several rows for each source, such as the paths of a beam.
+        """
+        q = self.project(x, "query")
+        if isinstance(memory, KeyValues):
+            by_source = q.reshape(len(lengths), -1, *q.shape[2:])
+            visible = first_keys(lengths, memory.keys.shape[2])
+            return self.output(
+                self.attend_cached(by_source, memory, visible).reshape(q.shape)
+            ), memory
+        k, v = self.project(memory, "key"), self.project(memory, "value")
+        cache = KeyValues(
+            *(y.swapaxes(1, 2).astype(self.kernels.for_cache().dtype) for y in (k, v))
+        )
+        return self.output(self.attend(q, k, v, lengths)), cache
 
 
 def _store(cached: jax.Array, new: jax.Array, positions: jax.Array) -> jax.Array:

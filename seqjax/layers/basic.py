@@ -9,8 +9,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from seqjax.config.schema import ModelConfig
 from seqjax.layers import lora
+from seqjax.ops.dropout import dropout
 from seqjax.ops.kernels import Kernels
-from seqjax.ops.products import product
+from seqjax.ops.products import few_rows, product
 
 PROJECTION = "projection"
 """Marks the activations that light rematerialisation keeps."""
@@ -47,9 +48,16 @@ class Layer(nn.Module):
         )
         return boxed.value  # type: ignore[attr-defined]
 
+    @nn.nowrap
+    def forward(self, params: dict[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
+        """Calls the module on `params`. A `key`, which only training gives, turns dropout on."""
+        return self.apply({"params": params}, *inputs, rngs={} if key is None else {"dropout": key})
+
+    def drops(self, rate: float) -> bool:
+        return rate > 0 and self.has_rng("dropout")
+
     def dropout(self, x: jax.Array, rate: float) -> jax.Array:
-        """Active when the caller gave a "dropout" key, which only training does."""
-        return nn.Dropout(rate, deterministic=not self.has_rng("dropout"))(x)
+        return dropout(x, rate, self.make_rng("dropout")) if self.drops(rate) else x
 
 
 class Dense(Layer):
@@ -62,9 +70,11 @@ class Dense(Layer):
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs = x.shape[-1]
         shape = dict(zip(self.axes, (inputs, self.outputs), strict=True))
-        kernel = self.normal("kernel", self._deviation(inputs), **shape)
         rows = x.reshape(-1, inputs)
-        y = self._times(rows, kernel)
+        if self.has_variable("params", "rows"):  # As `stack.for_decoding` leaves the kernel.
+            y = few_rows(rows, self.get_variable("params", "rows"), self.kernels)
+        else:
+            y = self._times(rows, self.normal("kernel", self._deviation(inputs), **shape))
         if rank := self.model.lora_rank:
             down = self.normal(lora.DOWN, (3 * inputs) ** -0.5, **{self.axes[0]: inputs}, rank=rank)
             up = self.constant(lora.UP, 0, rank=rank, **{self.axes[1]: self.outputs})
@@ -80,6 +90,8 @@ class Dense(Layer):
         writes_to_stream = self.axes[1] == "width"
         if self.model.init == "fan_in":
             return 0.0 if writes_to_stream else inputs**-0.5
+        if self.model.init == "glorot":
+            return (2 / (inputs + self.outputs)) ** 0.5
         # GPT-2 shrinks each branch's output, so that the stream's variance ignores the depth.
         return 0.02 / (2 * self.model.layers) ** 0.5 if writes_to_stream else 0.02
 

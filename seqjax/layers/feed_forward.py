@@ -12,6 +12,7 @@ from seqjax.parallel.mesh import constrain
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: jax.nn.gelu(x, approximate=True),
     "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
@@ -29,4 +30,5 @@ class FeedForward(Layer):
             hidden = jax.nn.silu(widen("gate")) * widen("up")
         else:
             hidden = _ACTIVATIONS[self.model.activation](widen("up"))
+        hidden = self.dropout(hidden, self.model.activation_dropout)
         return self.child(Dense, "down", self.model.width, ("mlp", "width"))(hidden)

@@ -7,15 +7,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from seqjax.layers import embedding, stack
 from seqjax.layers.attention import KeyValues
-from seqjax.layers.basic import Layer, Norm, padded_rows
-from seqjax.layers.stack import run_blocks, run_cached_blocks
-from seqjax.parallel.mesh import constrain
+from seqjax.models.writer import Cache, Params, Writer
 
 
-class GPT(Layer):
-    vocab_size: int
-
+class GPT(Writer):
     @nn.compact
     def __call__(
         self,
@@ -27,49 +24,36 @@ class GPT(Layer):
 
         For decoding, `positions` [batch, length] say where the tokens go in `cache`.
         """
-        model = self.model
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
-
-        table_shape = {"vocab": padded_rows(self.vocab_size), "width": model.width}
-        free_standing = model.init == "fan_in" and not model.tie_embeddings
-        deviation = 1.0 if free_standing else 0.02
-        x = self.normal("token_table", deviation, **table_shape)[tokens]
-        if not model.tie_embeddings:
-            self.normal("output_table", 0.0 if free_standing else 0.02, **table_shape)
-        if model.positions == "learned":
-            shape = {"positions": model.context, "width": model.width}
-            x += self.normal("position_table", deviation, **shape)[positions]
-        x = constrain(self.dropout(x.astype(jnp.float32), model.dropout), "batch", None, None)
-
+        tied = self.model.tie_embeddings
+        table = embedding.token_table(self, "token_table", self.vocab_size, gives_logits=tied)
+        if not tied:
+            embedding.output_table(self, self.vocab_size)
+        x, view = embedding.embed(self, table[tokens], positions), stack.View(positions)
         if cache is None:
-            x, updated = run_blocks(self, x, positions), None
-        else:
-            x, updated = run_cached_blocks(self, x, positions, cache)
-        return self.child(Norm, "final_norm")(x), updated
+            return stack.run_blocks(self, x, view), None
+        return stack.run_cached_blocks(self, x, [view] * len(cache), cache)[:2]
 
     @nn.nowrap
-    def forward(self, params: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-        return self.apply({"params": params}, *inputs, **options)
-
-    @nn.nowrap
-    def output_table(self, params: dict[str, Any]) -> jax.Array:
-        """[padded vocabulary, width]: multiplied with hidden states, it gives the logits."""
+    def output_table(self, params: Params) -> jax.Array:
         return params["token_table" if self.model.tie_embeddings else "output_table"]
 
     @nn.nowrap
-    def empty_cache(self, batch: int, capacity: int) -> list[KeyValues]:
-        shape = (batch, self.model.key_heads, capacity, self.model.head_size)
-        return [
-            KeyValues(jnp.zeros(shape, self.kernels.dtype), jnp.zeros(shape, self.kernels.dtype))
-            for _ in range(self.model.layers)
-        ]
+    def flops_per_token(self, length: int) -> float:
+        return stack.block_flops(self, length) + 6 * self.model.width * self.vocab_size
 
     @nn.nowrap
-    def flops_per_token(self, length: int) -> float:
-        """Forward and backward, counting attention in full, as PaLM, nanoGPT and llm.c do."""
-        model = self.model
-        attention = 2 * model.width * model.head_size * (model.heads + model.key_heads)
-        mlp = (3 if model.activation == "swiglu" else 2) * model.width * model.mlp_size
-        weights = model.layers * (attention + mlp) + model.width * self.vocab_size
-        return 6 * weights + 12 * model.layers * model.heads * model.head_size * length
+    def for_decoding(self, params: Params) -> Params:
+        return stack.for_decoding(params, self.kernels.dtype)
+
+    @nn.nowrap
+    def start(self, params: Params, sources: Any, rows: int, capacity: int) -> Cache:
+        return stack.empty_cache(self, rows, capacity), None
+
+    @nn.nowrap
+    def extend(
+        self, params: Params, cache: Cache, tokens: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, Cache]:
+        hidden, own = self.forward(params, tokens, positions, cache[0])
+        return hidden, (own, None)

@@ -1,76 +1,104 @@
-"""Causal attention: cuDNN on a GPU, splash on a TPU, and two products anywhere.
+"""Attention: cuDNN on a GPU, splash on a TPU, and two products anywhere.
 
 Queries are [batch, length, heads, size]. Keys and values may have fewer heads, each shared by a
 group of query heads.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from seqjax.ops.kernels import Kernels
-from seqjax.ops.products import product
+from seqjax.ops.kernels import SPLASH_UNIT, Kernels
+from seqjax.ops.plain_attention import Dropout, plain_attention
 from seqjax.parallel.mesh import is_partitioned, spec
 
-_SPLASH_UNIT = 128
+_CAUSAL_BLOCK, _MOST_BLOCKS = 128, 4
 
 
-def causal_attention(
+def attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
+    key_lengths: jax.Array | None,
     kernels: Kernels,
-    dropout: Callable[[jax.Array], jax.Array] | None = None,
+    dropout: Dropout | None = None,
 ) -> jax.Array:
-    if kernels.attention == "plain":
-        causal = jnp.tri(q.shape[1], dtype=bool)[None]
-        return plain_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), causal, kernels, dropout)
-    kernel: Callable[..., jax.Array] = _cudnn
-    if kernels.attention == "splash":
-        kernel = functools.partial(_splash, interpret=kernels.platform != "tpu")
+    """Each query sees the first `key_lengths` [batch] keys of its row or, with None, its past."""
+    if key_lengths is not None:
+        key_lengths = jnp.maximum(key_lengths, 1)  # An empty row must not divide by zero.
+    too_short = kernels.attention == "splash" and k.shape[1] < SPLASH_UNIT
+    if kernels.attention == "plain" or too_short:
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        if key_lengths is None:
+            return _causal_blocks(q, k, v, kernels, dropout)
+        return plain_attention(q, k, v, first_keys(key_lengths, k.shape[2]), kernels, dropout)
+    interpret = kernels.platform != "tpu"
+    kernel = _cudnn if kernels.attention == "cudnn" else functools.partial(_splash, interpret)
     if is_partitioned():
         # The compiler cannot split a fused kernel, so each device runs it on its rows and heads.
         split = spec("batch", None, "heads", None)
-        kernel = jax.shard_map(kernel, in_specs=split, out_specs=split, check_vma=False)
-    return kernel(*(x.astype(kernels.dtype) for x in (q, k, v)))
+        specs = (split, split, split, spec("batch"))
+        kernel = jax.shard_map(kernel, in_specs=specs, out_specs=split, check_vma=False)
+    q, k, v = (x.astype(kernels.dtype) for x in (q, k, v))
+    return kernel(q, k, v, key_lengths)
 
 
-def plain_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    visible: jax.Array,
-    kernels: Kernels,
-    dropout: Callable[[jax.Array], jax.Array] | None = None,
+def first_keys(lengths: jax.Array, keys: int) -> jax.Array:
+    """The mask [batch, 1, keys] that hides each row's padding."""
+    return jnp.arange(keys) < lengths[:, None, None]
+
+
+def _causal_blocks(
+    q: jax.Array, k: jax.Array, v: jax.Array, kernels: Kernels, dropout: Dropout | None
 ) -> jax.Array:
-    """Keys and values are [batch, heads, keys, size] here; `visible` is [batch, length, keys]."""
-    batch, length, heads, size = q.shape
-    key_heads, keys = k.shape[1:3]
-    # A group's query heads are stacked along the length, so that its keys are not repeated.
-    q = (q * size**-0.5).swapaxes(1, 2).reshape(batch, key_heads, -1, size)
-    scores = product("bhqd,bhkd->bhqk", q, k, kernels).reshape(batch, heads, length, keys)
-    weights = jax.nn.softmax(jnp.where(visible[:, None], scores.astype(jnp.float32), -1e30))
-    if dropout:
-        weights = dropout(weights)
-    mixed = product("bhqk,bhkd->bhqd", weights.reshape(batch, key_heads, -1, keys), v, kernels)
-    return mixed.reshape(batch, heads, length, size).swapaxes(1, 2)
+    """A block of queries at a time, so that most of the masked scores are never computed."""
+    length = q.shape[1]
+    block = -(-length // min(max(1, length // _CAUSAL_BLOCK), _MOST_BLOCKS))
+    causal, parts = jnp.tri(length, dtype=bool)[None], []
+    for start in range(0, length, block):
+        now, past = slice(start, start + block), slice(start + block)
+        visible = causal[:, now, past]
+        parts.append(
+            plain_attention(q[:, now], k[:, :, past], v[:, :, past], visible, kernels, dropout)
+        )
+    return jnp.concatenate(parts, 1)
 
 
-def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None) -> jax.Array:
+    # Padded queries count as real, so that no part of the result is left unwritten.
+    whole = None if key_lengths is None else jnp.full_like(key_lengths, q.shape[1])
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        is_causal=key_lengths is None,
+        query_seq_lengths=whole,
+        key_value_seq_lengths=key_lengths,
+        implementation="cudnn",
+    )
 
 
-def _splash(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Array:
+def _splash(
+    interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None
+) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    _, length, heads, size = q.shape
-    # Padding comes after the real tokens, where a causal mask hides it.
-    padded = length + -length % _SPLASH_UNIT
-    block = next(block for block in (512, 256, _SPLASH_UNIT) if padded % block == 0)
+    batch, length, heads, size = q.shape
+    # Padding comes after the real tokens, where either kind of mask hides it.
+    q, k, v = (
+        jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, -x.shape[1] % SPLASH_UNIT), (0, 0)))
+        for x in (q * size**-0.5, k, v)
+    )
+    shape = queries, keys = q.shape[2], k.shape[2]
+    block = next(n for n in (512, 256, SPLASH_UNIT) if queries % n == keys % n == 0)
+    mask, segments = splash.CausalMask(shape), None
+    if key_lengths is not None:
+        real = first_keys(key_lengths, keys)[:, 0].astype(jnp.int32)
+        mask = splash.FullMask(shape)  # type: ignore[assignment]
+        segments = splash.SegmentIds(jnp.ones((batch, queries), jnp.int32), real)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
             block_q=block,
             block_kv=block,
@@ -80,7 +108,5 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool) -> jax.Ar
         ),
         interpret=interpret,
     )
-    padding = ((0, 0), (0, 0), (0, padded - length), (0, 0))
-    inputs = (jnp.pad(x.swapaxes(1, 2), padding) for x in (q * size**-0.5, k, v))
-    mixed: jax.Array = jax.vmap(kernel)(*inputs)
+    mixed: jax.Array = jax.vmap(kernel)(q, k, v, segments)
     return mixed[:, :, :length].swapaxes(1, 2)

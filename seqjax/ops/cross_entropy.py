@@ -6,28 +6,37 @@ only pad the table to a size that shards and multiplies well.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from seqjax.ops.kernels import Kernels
-from seqjax.ops.products import contract
-from seqjax.parallel.mesh import constrain, local_size
+from seqjax.ops.products import contract, few_rows
+from seqjax.parallel.mesh import constrain, is_partitioned, local_size
 
 
 def logits(hidden: jax.Array, table: jax.Array, vocab_size: int, kernels: Kernels) -> jax.Array:
     """[batch, length, rows] in float32. Padding rows take no probability."""
     batch, length, width = hidden.shape
-    scores = contract("td,vd->tv", hidden.reshape(-1, width), table, kernels)
+    scores = few_rows(hidden.reshape(-1, width), table, kernels)
     scores = constrain(scores.reshape(batch, length, -1), "batch", None, "vocab")
+    if len(table) == vocab_size:
+        return scores
     return jnp.where(jnp.arange(len(table)) < vocab_size, scores, -jnp.inf)
+
+
+def _narrowed(table: jax.Array, vocab_size: int, kernels: Kernels) -> jax.Array:
+    """In the compute precision. On a CPU, padding gains nothing and masking it costs a pass."""
+    unpadded = kernels.platform == "cpu" and not is_partitioned()
+    return (table[:vocab_size] if unpadded else table).astype(kernels.dtype)
 
 
 def token_scores(
     hidden: jax.Array, table: jax.Array, targets: jax.Array, vocab_size: int, kernels: Kernels
 ) -> tuple[jax.Array, jax.Array]:
     """Each target's log-probability, and whether it is the likeliest token: [batch, length]."""
+    table = _narrowed(table, vocab_size, kernels)
 
     def one_chunk(chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         scores = logits(chunk[0], table, vocab_size, kernels)
@@ -37,48 +46,58 @@ def token_scores(
     return _join(log_probs, targets.shape[1]), _join(is_best, targets.shape[1])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+class Output(NamedTuple):
+    """What the loss needs to know beside its arrays."""
+
+    vocab_size: int
+    kernels: Kernels
+    smoothing: float = 0.0
+    """The share of each target's probability that is spread evenly over the other tokens."""
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def summed_loss(
-    hidden: jax.Array,
-    table: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    vocab_size: int,
-    kernels: Kernels,
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, output: Output
 ) -> jax.Array:
     """The weighted sum of the targets' cross-entropies, differentiable in `hidden` and `table`."""
-    return -(token_scores(hidden, table, targets, vocab_size, kernels)[0] * weights).sum()
+    return _loss_and_gradients(hidden, table, targets, weights, output)[0]
 
 
 def _loss_and_gradients(
-    hidden: jax.Array,
-    table: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-    vocab_size: int,
-    kernels: Kernels,
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, output: Output
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Takes each chunk's gradient while its logits are at hand, so nothing is recomputed."""
-    narrow_table = table.astype(kernels.dtype)
+    vocab_size, kernels, smoothing = output
+    narrow_table = _narrowed(table, vocab_size, kernels)
+    # The wanted distribution is `floor` on every token, and `peak` more on the target.
+    floor = smoothing / max(vocab_size - 1, 1)
+    peak, is_token = 1 - smoothing - floor, jnp.arange(len(narrow_table)) < vocab_size
+    floor_row = floor * jnp.where(is_token[:, None], narrow_table, 0).sum(0, dtype=jnp.float32)
 
     def one_chunk(table_grad: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
         hidden, targets, weights = chunk
         scores = logits(hidden, narrow_table, vocab_size, kernels)
         log_total = jax.nn.logsumexp(scores, -1)
-        loss = ((log_total - _pick(scores, targets)) * weights).sum()
-        error = jnp.exp(scores - log_total[..., None]) - _is_target(scores, targets)
-        error = (error * weights[..., None]).reshape(-1, len(table))
+        losses = log_total - peak * _pick(scores, targets)
+        error = jnp.exp(scores - log_total[..., None]) - peak * _is_target(scores, targets)
+        if smoothing:
+            losses, error = losses - (hidden * floor_row).sum(-1), error - floor * is_token
+        error = (error * weights[..., None]).reshape(-1, len(narrow_table))
         table_grad += contract("tv,td->vd", error, hidden.reshape(len(error), -1), kernels)
         hidden_grad = contract("tv,vd->td", error, narrow_table, kernels).reshape(hidden.shape)
-        return table_grad, (loss, hidden_grad.astype(hidden.dtype))
+        return table_grad, ((losses * weights).sum(), hidden_grad.astype(hidden.dtype))
 
-    chunks = _chunks(kernels, hidden, targets, weights)
-    table_grad, (losses, hidden_grad) = jax.lax.scan(one_chunk, jnp.zeros_like(table), chunks)
+    chunks, empty = (
+        _chunks(kernels, hidden, targets, weights),
+        jnp.zeros_like(narrow_table, table.dtype),
+    )
+    table_grad, (losses, hidden_grad) = jax.lax.scan(one_chunk, empty, chunks)
+    table_grad = jnp.pad(table_grad, ((0, len(table) - len(table_grad)), (0, 0)))
     return losses.sum(), (_join(hidden_grad, targets.shape[1]), table_grad)
 
 
 def _scale_gradients(
-    vocab_size: int, kernels: Kernels, gradients: tuple[jax.Array, jax.Array], scale: jax.Array
+    output: Output, gradients: tuple[jax.Array, jax.Array], scale: jax.Array
 ) -> tuple[jax.Array | None, ...]:
     return *((scale * grad).astype(grad.dtype) for grad in gradients), None, None
 
@@ -91,8 +110,9 @@ def _is_target(scores: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def _pick(scores: jax.Array, targets: jax.Array) -> jax.Array:
-    # A sum rather than a gather, which would collect a vocabulary that is split among devices.
-    return jnp.where(_is_target(scores, targets), scores, 0).sum(-1)
+    if is_partitioned():  # A gather would collect a vocabulary that is split among devices.
+        return jnp.where(_is_target(scores, targets), scores, 0).sum(-1)
+    return jnp.take_along_axis(scores, targets[..., None], -1)[..., 0]
 
 
 def _chunks(kernels: Kernels, *arrays: jax.Array) -> tuple[jax.Array, ...]:

@@ -1,13 +1,16 @@
 """Choosing the precision and the kernels for a device."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax.numpy as jnp
 
 from seqjax.config.schema import Config, ModelConfig
 from seqjax.errors import UserError
 from seqjax.parallel.devices import multiplies_bfloat16, nvidia_generation
+
+SPLASH_UNIT = 128
+"""The splash kernel works on blocks of this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,14 @@ class Kernels:
     def dtype(self) -> jnp.dtype:
         return jnp.dtype(self.precision)
 
+    def for_cache(self) -> Self:
+        """For a key/value cache. A CPU would convert all of a bfloat16 one to write one token."""
+        return replace(self, precision="float32") if self.platform == "cpu" else self
+
     def describe(self) -> str:
         reason = f" ({self.why_plain})" if self.why_plain else ""
+        if self.attention == "splash":
+            reason = f" (plain for rows under {SPLASH_UNIT} tokens)"
         return (
             f"{self.precision} products, {self.attention} attention{reason}, "
             f"{'scanned' if self.scan_layers else 'unrolled'} layers, remat {self.remat}, "

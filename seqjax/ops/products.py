@@ -1,28 +1,67 @@
-"""Matrix products in the compute precision, forward and backward."""
+"""Matrix products in the compute precision, forward and backward.
+
+A formula is that of a batched matrix product: the leading indices are the same in all three
+arrays, and the last two may stand in either order.
+"""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from seqjax.ops.kernels import Kernels
+from seqjax.parallel.mesh import is_partitioned
+
+_FEW_TOKENS = 64
 
 
 def contract(formula: str, a: jax.Array, b: jax.Array, kernels: Kernels) -> jax.Array:
     """An einsum of operands in the compute precision, with a float32 result."""
+    a, b = a.astype(kernels.dtype), b.astype(kernels.dtype)
+    if kernels.platform == "cpu" and not is_partitioned():
+        return _cpu_contract(formula, a, b)
     # Accelerators would round float32 operands unless told not to.
     exact = jax.lax.Precision.HIGHEST if kernels.precision == "float32" else None
-    a, b = a.astype(kernels.dtype), b.astype(kernels.dtype)
     return jnp.einsum(formula, a, b, precision=exact, preferred_element_type=jnp.float32)
 
 
+def _cpu_contract(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Arranges a product for XLA's fast CPU kernels. Any other runs in float32, at half the speed.
+
+    They need both operands in row-major order, and the left one summed over its last axis.
+    """
+    left, right, out = formula.replace("->", ",").split(",")
+    if left[-1] in out and (right[-1] not in out or b.size < a.size):
+        a, b, left, right = b, a, right, left
+    if left[-1] in out:
+        a, left = jax.lax.optimization_barrier(a.mT), left[:-2] + left[-1] + left[-2]
+    batch = tuple(range(a.ndim - 2))
+    a, b = (with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in (a, b))
+    axes = ((a.ndim - 1,), (right.index(left[-1]),)), (batch, batch)
+    result = jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
+    # The barriers keep XLA from folding a transposition back into the product.
+    return result if left[-2] == out[-2] else jax.lax.optimization_barrier(result).mT
+
+
+def few_rows(x: jax.Array, rows: jax.Array, kernels: Kernels) -> jax.Array:
+    """x [tokens, inputs] times `rows` [outputs, inputs], for decoding, where weights outweigh x."""
+    if kernels.platform != "cpu" or len(x) > _FEW_TOKENS:
+        return contract("ti,oi->to", x, rows, kernels)
+    if len(x) == 1 and kernels.precision == "bfloat16":  # There is no fast kernel for one row.
+        return contract("ti,oi->to", jnp.tile(x, (2, 1)), rows, kernels)[:1]
+    # A CPU copies the right operand into its own layout first, so the weights go on the left.
+    return contract("oi,it->to", rows, jax.lax.optimization_barrier(x.T), kernels)
+
+
 def product(formula: str, a: jax.Array, b: jax.Array, kernels: Kernels) -> jax.Array:
-    """`contract`, for use under autodiff. Every index must occur in two of the three arrays."""
+    """`contract`, for use under autodiff."""
+    if kernels.platform == "cpu":
+        return _narrow_both_ways(formula, kernels, a.astype(jnp.float32), b.astype(jnp.float32))
     if kernels.precision == "float32":
         return contract(formula, a, b, kernels)
-    if kernels.platform != "cpu":  # Accelerators sum in float32 anyway, and save memory traffic.
-        return jnp.einsum(formula, a.astype(kernels.dtype), b.astype(kernels.dtype))
-    return _narrow_both_ways(formula, kernels, a.astype(jnp.float32), b.astype(jnp.float32))
+    # Accelerators sum in float32 anyway, and a narrow result saves memory traffic.
+    return jnp.einsum(formula, a.astype(kernels.dtype), b.astype(kernels.dtype))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

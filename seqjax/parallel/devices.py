@@ -59,4 +59,4 @@ def use_compile_cache(setting: str) -> None:
         setting = os.environ.get("JAX_COMPILATION_CACHE_DIR") or f"{files.cache_folder()}/compiled"
     if setting != "off":
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.resolve(setting)))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -42,9 +42,9 @@ class BatchLayout:
             )
 
 
-def fewest_micro_batches(shapes: Sequence[tuple[int, int]], shards: int, device_tokens: int) -> int:
+def fewest_micro_batches(shapes: Sequence[tuple[int, ...]], shards: int, device_tokens: int) -> int:
     """The accumulation that keeps a device within `device_tokens`, or at one row, wasting least."""
-    rows, length = max(shapes, key=lambda shape: -(-shape[0] // shards) * shape[1])
+    rows, length, *_ = max(shapes, key=lambda shape: -(-shape[0] // shards) * shape[1])
     per_device = -(-rows // shards)
     fewest = -(-per_device // max(1, device_tokens // length))
     return min(range(fewest, 2 * fewest), key=lambda count: -per_device % count)

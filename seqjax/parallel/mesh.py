@@ -24,6 +24,7 @@ RULES: dict[str | None, str | tuple[str, ...] | None] = {
     "head_width": None,
     "positions": None,
     "rank": None,
+    "features": None,
     None: None,
 }
 """Logical axis name -> mesh axes. Layers name their axes, and only this table places them."""

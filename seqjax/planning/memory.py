@@ -37,12 +37,14 @@ class Layout(NamedTuple):
 class MemoryModel:
     def __init__(self, task: Task, devices: int, slices: int):
         self._task, self._devices, self._slices = task, devices, slices
-        self._rows, self._length = task.stand_in_batches().plan.shapes[0]
+        self._rows, self._length, _ = task.stand_in_batches().plan.shapes[0]
         self._boxed = jax.eval_shape(lambda: task.init(jax.random.key(0)))
         params = place(self._boxed, AbstractMesh((1, 1, 1), AXES))
         self.parameters, self._trained = count(params), count(trainable(params))
         self._moments = count(
-            jax.eval_shape(build_optimizer(task.config.optimizer).init, trainable(params))
+            jax.eval_shape(
+                build_optimizer(task.config.optimizer, task.kernels).init, trainable(params)
+            )
         )
 
     def configured(self) -> Layout:

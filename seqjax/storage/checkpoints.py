@@ -68,6 +68,12 @@ def best_or_latest(checkpoints: list[Checkpoint]) -> Checkpoint:
     return min(ranked, key=lambda c: (c.rank, c.step)) if ranked else checkpoints[-1]
 
 
+def best_step(checkpoints: list[Checkpoint]) -> int:
+    """0 if none has been validated."""
+    ranked = [checkpoint for checkpoint in checkpoints if checkpoint.rank is not None]
+    return best_or_latest(ranked).step if ranked else 0
+
+
 class CheckpointWriter:
     """Saves in the background, keeping the latest few and the best. Closing waits for the save."""
 
@@ -77,6 +83,7 @@ class CheckpointWriter:
         self._meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_fingerprint}
         earlier = list_checkpoints(run)
         self.latest_step = earlier[-1].step if earlier else 0
+        self.best_step = best_step(earlier)
         self._best = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
 
         def rank(metrics: dict[str, float]) -> float:
@@ -110,7 +117,8 @@ class CheckpointWriter:
             metrics = None if rank is None else {"rank": rank}
             self._manager.save(step, args=parts, metrics=metrics, force=True)
         self.latest_step = step
-        self._best = self._best if rank is None else rank
+        if rank is not None:
+            self._best, self.best_step = rank, step
 
     def raise_if_failed(self) -> None:
         """Orbax itself would keep a failed save quiet until the next, which may be hours away."""

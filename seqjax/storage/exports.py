@@ -23,7 +23,7 @@ def write_export(
 ) -> None:
     """The folder is put together aside, so that `out` never holds half a model."""
     files.require_empty(out)
-    family = hf_export.choose_family(description.config.model) if hugging_face else None
+    family = hf_export.choose_family(description.config) if hugging_face else None
     out.mkdir(parents=True, exist_ok=True)
     beside = None if files.is_remote(out) else os.fspath(out)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=beside) as scratch:

@@ -6,15 +6,24 @@ from typing import Any
 import numpy as np
 
 from seqjax import files
-from seqjax.config.schema import ModelConfig
+from seqjax.config.schema import Config, ModelConfig
 from seqjax.errors import UserError
-from seqjax.storage.hf_families import FAMILIES, OUTPUT_LAYER, VOCABULARY_TABLES, Family
+from seqjax.storage import hf_pooling
+from seqjax.storage.hf_families import FAMILIES, VOCABULARY_TABLES, Family
 from seqjax.storage.run_folder import Description
+from seqjax.tasks import TASKS
 from seqjax.text.conversion import as_tokenizer_json
+from seqjax.text.tokenizer_json import JsonTokenizer
 
 
-def choose_family(model: ModelConfig) -> Family:
-    obstacles = {name: _obstacles(family, model) for name, family in FAMILIES.items()}
+def choose_family(config: Config) -> Family:
+    obstacles = {
+        name: _obstacles(f, config.model) for name, f in FAMILIES.items() if config.task in f.tasks
+    }
+    if not obstacles:
+        raise UserError(
+            f"a {config.task} model has no counterpart in transformers. Use --format seqjax."
+        )
     for name, found in obstacles.items():
         if not found:
             return FAMILIES[name]
@@ -78,7 +87,7 @@ def their_tensors(
             continue
         joined = np.concatenate([params[name] for name in weight.ours], axis=-1)
         joined = joined[:vocab_size] if weight.ours[0] in VOCABULARY_TABLES else joined
-        name = weight.theirs if weight is OUTPUT_LAYER else family.prefix + weight.theirs
+        name = family.prefix * weight.prefixed + weight.theirs
         for layer, tensor in enumerate(joined if "{}" in name else [joined]):
             tensors[name.format(layer)] = np.ascontiguousarray(
                 tensor.T if weight.transposed else tensor
@@ -98,11 +107,30 @@ def write_description(family: Family, description: Description, folder: files.Pa
     }
     if template := description.facts.get("chat_template") or tokenizer.chat_template:
         settings["chat_template"] = template
+    ours, config = description.config, their_config(family, description)
+    if family.tasks[0] != "lm":
+        settings |= _encoder_tokens(tokenizer)
+        config |= hf_pooling.describe_head(description)
+        hf_pooling.write_pooling(ours.model, folder)
     files.write_json(folder / "tokenizer_config.json", settings)
     # transformers carries a key that it does not know along, and we read it back.
-    data = description.config.data
-    reading = {"separator": data.separator, "line_documents": data.line_documents}
-    config = their_config(family, description) | {
-        "seqjax": {"facts": description.facts, "data": reading}
+    config["seqjax"] = {
+        "task": ours.task,
+        "facts": description.facts,
+        "data": {name: getattr(ours.data, name) for name in TASKS[ours.task].codec.remembered},
+        "model": {"pooling": ours.model.pooling, "unit_vectors": ours.model.unit_vectors},
     }
     files.write_json(folder / "config.json", config)
+
+
+def _encoder_tokens(tokenizer: JsonTokenizer) -> dict[str, Any]:
+    if not tokenizer.prefix:
+        raise UserError("this tokenizer does not frame a text as BERT's do. Use --format seqjax.")
+    end = tokenizer.spell(tokenizer.end_id)
+    padding = next((token for token in tokenizer.special_spellings if "pad" in token.lower()), end)
+    return {
+        "cls_token": tokenizer.spell(tokenizer.prefix[0]),
+        "sep_token": end,
+        "pad_token": padding,
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+    }

@@ -1,4 +1,4 @@
-"""How Hugging Face's model families map onto the GPT. Import and export both read these tables."""
+"""How Hugging Face's model families map onto our models. Import and export both read these tables."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ class Weight(NamedTuple):
     ours: tuple[str, ...]
     """Several names lie side by side along their last axis."""
     transposed: bool = False
+    prefixed: bool = True
+    """Whether it lies inside their base model, rather than on top of it."""
 
 
 class Setting(NamedTuple):
@@ -36,6 +38,10 @@ class Family:
     """A model has those whose names it knows: a model without biases skips the biases."""
     buffers: tuple[str, ...]
     """Endings of tensors that are constants rather than weights."""
+    tasks: tuple[str, ...] = ("lm",)
+    """Those that it can be exported for. A model from elsewhere opens as the first."""
+    spare: tuple[str, ...] = ()
+    """Starts of tensors that belong to a head which we may have no use for."""
 
 
 def _dense(theirs: str, *ours: str, transposed: bool = False) -> tuple[Weight, Weight]:
@@ -51,14 +57,23 @@ def _norm(theirs: str, ours: str) -> tuple[Weight, Weight]:
     )
 
 
-OUTPUT_LAYER = Weight("lm_head.weight", ("output_table",))
+OUTPUT_LAYER = Weight("lm_head.weight", ("output_table",), prefixed=False)
+_GPT_BLOCK = {"norm_position": "pre", "embedding_norm": False, "scale_embeddings": False}
+_ACTIVATIONS = {
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu": "gelu_exact",
+    "relu": "relu",
+    "relu2": "relu2",
+}
 _QKV = ("blocks.attention.query", "blocks.attention.key", "blocks.attention.value")
 
 GPT2 = Family(
     model_type="gpt2",
     architecture="GPT2LMHeadModel",
     prefix="transformer.",
-    implied={
+    implied=_GPT_BLOCK
+    | {
         "positions": "learned",
         "norm": "layer",
         "qk_norm": False,
@@ -77,17 +92,7 @@ GPT2 = Family(
         Setting("resid_pdrop", "dropout", 0.1),
         Setting("embd_pdrop", "dropout", 0.1),
         Setting("attn_pdrop", "attention_dropout", 0.1),
-        Setting(
-            "activation_function",
-            "activation",
-            "gelu_new",
-            {
-                "gelu_new": "gelu",
-                "gelu_pytorch_tanh": "gelu",
-                "gelu": "gelu_exact",
-                "relu2": "relu2",
-            },
-        ),
+        Setting("activation_function", "activation", "gelu_new", _ACTIVATIONS),
     ),
     required={
         "scale_attn_weights": True,
@@ -113,7 +118,7 @@ LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
     prefix="model.",
-    implied={"positions": "rotary", "norm": "rms", "qk_norm": False},
+    implied=_GPT_BLOCK | {"positions": "rotary", "norm": "rms", "qk_norm": False},
     settings=(
         Setting("num_hidden_layers", "layers", 32),
         Setting("hidden_size", "width", 4096),
@@ -148,7 +153,57 @@ LLAMA = Family(
     buffers=(".rotary_emb.inv_freq",),
 )
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA)}
+_LAYER, _BLOCKS = "encoder.layer.{}", "encoder.blocks"
+HEAD = tuple(
+    weight._replace(prefixed=False) for weight in _dense("classifier", "head", transposed=True)
+)
 
-VOCABULARY_TABLES = ("token_table", "output_table")
+BERT = Family(
+    model_type="bert",
+    architecture="BertModel",
+    prefix="bert.",
+    implied=GPT2.implied | {"norm_position": "post", "embedding_norm": True},
+    settings=(
+        Setting("num_hidden_layers", "layers", 12),
+        Setting("hidden_size", "width", 768),
+        Setting("num_attention_heads", "heads", 12),
+        Setting("intermediate_size", "mlp_width", 3072),
+        Setting("max_position_embeddings", "context", 512),
+        Setting("type_vocab_size", "segments", 2),
+        Setting("layer_norm_eps", "norm_epsilon", 1e-12),
+        Setting("hidden_dropout_prob", "dropout", 0.1),
+        Setting("attention_probs_dropout_prob", "attention_dropout", 0.1),
+        Setting("hidden_act", "activation", "gelu", _ACTIVATIONS),
+    ),
+    required={
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+    },
+    weights=(
+        Weight("embeddings.word_embeddings.weight", ("encoder.token_table",)),
+        Weight("embeddings.position_embeddings.weight", ("encoder.position_table",)),
+        Weight("embeddings.token_type_embeddings.weight", ("encoder.segment_table",)),
+        *_norm("embeddings.LayerNorm", "encoder.embedding_norm"),
+        *_dense(f"{_LAYER}.attention.self.query", f"{_BLOCKS}.attention.query", transposed=True),
+        *_dense(f"{_LAYER}.attention.self.key", f"{_BLOCKS}.attention.key", transposed=True),
+        *_dense(f"{_LAYER}.attention.self.value", f"{_BLOCKS}.attention.value", transposed=True),
+        *_dense(f"{_LAYER}.attention.output.dense", f"{_BLOCKS}.attention.output", transposed=True),
+        *_norm(f"{_LAYER}.attention.output.LayerNorm", f"{_BLOCKS}.attention_norm"),
+        *_dense(f"{_LAYER}.intermediate.dense", f"{_BLOCKS}.mlp.up", transposed=True),
+        *_dense(f"{_LAYER}.output.dense", f"{_BLOCKS}.mlp.down", transposed=True),
+        *_norm(f"{_LAYER}.output.LayerNorm", f"{_BLOCKS}.mlp_norm"),
+        *_dense("pooler.dense", "pooling.dense", transposed=True),
+        *HEAD,
+    ),
+    buffers=(".position_ids",),
+    tasks=("similarity", "classify", "label"),
+    spare=("pooler.", "bert.pooler.", "cls.", "classifier.", "qa_outputs."),
+)
+
+FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, BERT)}
+
+OLD_SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+VOCABULARY_TABLES = ("token_table", "output_table", "encoder.token_table")
 """Ours have padding rows, which theirs lack."""

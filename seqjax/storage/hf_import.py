@@ -11,7 +11,15 @@ from seqjax.config import values
 from seqjax.config.schema import Config
 from seqjax.config.validation import validate_model
 from seqjax.errors import UserError
-from seqjax.storage.hf_families import FAMILIES, OUTPUT_LAYER, VOCABULARY_TABLES, Family, Weight
+from seqjax.storage.hf_families import (
+    FAMILIES,
+    OLD_SPELLINGS,
+    OUTPUT_LAYER,
+    VOCABULARY_TABLES,
+    Family,
+    Weight,
+)
+from seqjax.storage.hf_pooling import read_pooling
 from seqjax.storage.run_folder import Description
 from seqjax.storage.tensors import TensorFiles, onto_mesh
 from seqjax.text.loading import open_tokenizer
@@ -55,7 +63,7 @@ def read_config(path: files.Path) -> tuple[Family, Config, int]:
             twin = next(other.theirs for other in family.settings if other.ours == setting.ours)
             raise refuse(setting.theirs, f"it only when equal to {twin}")
     try:
-        config = values.update(Config(), {"model": ours})
+        config = values.update(Config(), {"task": family.tasks[0], "model": ours})
         validate_model(config.model)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -78,17 +86,33 @@ def open_folder(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
         console.notice(
             f"{rows - tokenizer.size:,} rows of the token table have no token, and are left out."
         )
-    reader = _WeightReader(TensorFiles(folder), family, config.model.layers, rows, tokenizer.size)
+    reader = _WeightReader(
+        TensorFiles(folder, _respelled), family, config.model.layers, rows, tokenizer.size
+    )
     ours = files.read_json(folder / "config.json").get("seqjax", {})  # If we exported it.
-    config = values.update(config, {"data": ours.get("data", {})})
-    return Description(config, tokenizer, ours.get("facts", {})), reader
+    facts, pooling = ours.get("facts", {}), {}
+    if config.task != "lm" and not ours:
+        pooling = read_pooling(folder)
+        facts = {} if pooling else {"pooling_is_open": True}
+        if any(name.startswith(("classifier.", "qa_outputs.")) for name in reader.names):
+            console.notice(f"only the encoder of {folder} is used, without its head.")
+    config = values.update(
+        config,
+        {"model": pooling} | {key: ours[key] for key in ("task", "data", "model") if key in ours},
+    )
+    return Description(config, tokenizer, facts), reader
+
+
+def _respelled(name: str) -> str:
+    old = ".".join(name.split(".")[-2:])
+    return name.removesuffix(old) + OLD_SPELLINGS.get(old, old)
 
 
 class _WeightReader:
     def __init__(
         self, tensors: TensorFiles, family: Family, layers: int, rows: int, vocab_size: int
     ):
-        self._tensors, self._family = tensors, family
+        self._tensors, self._family, self.names = tensors, family, tensors.names
         self._layers, self._rows, self._vocab_size = layers, rows, vocab_size
         prefixed = any(name.startswith(family.prefix) for name in tensors.names)
         self._prefix = family.prefix if prefixed else ""
@@ -101,7 +125,7 @@ class _WeightReader:
         return onto_mesh(placed, lambda name: self._read(source[name], name, shapes[name]))
 
     def _names(self, weight: Weight) -> list[str]:
-        name = weight.theirs if weight is OUTPUT_LAYER else self._prefix + weight.theirs
+        name = self._prefix * weight.prefixed + weight.theirs
         return [name.format(layer) for layer in range(self._layers)] if "{}" in name else [name]
 
     def _check(self, weights: list[Weight], shapes: dict[str, tuple[int, ...]]) -> None:
@@ -113,6 +137,7 @@ class _WeightReader:
             for name in self._names(weight):
                 self._tensors.check(name, shape[::-1] if weight.transposed else shape)
                 unused.discard(name)
+        unused = {name for name in unused if not name.startswith(self._family.spare)}
         if extra := sorted(name for name in unused if not name.endswith(self._family.buffers)):
             raise UserError(
                 f"{self._tensors.folder} holds {len(extra)} tensor(s) that a "

@@ -1,9 +1,12 @@
 """Opening a MODEL argument: a run, one of its checkpoints, an export, or a Hugging Face model."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import jax
 
 from seqjax import files
 from seqjax.config import values
@@ -12,6 +15,7 @@ from seqjax.layers import lora
 from seqjax.storage import hf_import
 from seqjax.storage.checkpoints import Checkpoint, best_or_latest, list_checkpoints
 from seqjax.storage.exports import EXPORT_FILE, open_export
+from seqjax.storage.hf_pooling import POOLING_FILES
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.storage.tensors import INDEX_FILE
 from seqjax.text import hub
@@ -40,7 +44,9 @@ def open_model(spec: files.PathLike) -> StoredModel:
             )
         # The config comes first, so that no weights are fetched for a model that would be refused.
         hf_import.read_config(hub.download(name, ["config.json"]) / "config.json")
-        folder = hub.download(name, ["config.json", "model*.safetensors", INDEX_FILE, *HUB_FILES])
+        folder = hub.download(
+            name, ["config.json", "model*.safetensors", INDEX_FILE, *HUB_FILES, *POOLING_FILES]
+        )
     if folder.is_dir():
         if (folder / RUN_FILE).exists():
             if not (checkpoints := list_checkpoints(folder)):
@@ -51,6 +57,29 @@ def open_model(spec: files.PathLike) -> StoredModel:
         if (folder / "config.json").exists():
             return StoredModel(*hf_import.open_folder(folder), name)
     raise UserError(f"{name} is not a run folder, an export or a Hugging Face folder.")
+
+
+def open_average(spec: files.PathLike, count: int) -> StoredModel:
+    """The mean of the weights of a run's last `count` checkpoints."""
+    folder = files.resolve(spec)
+    kept = list_checkpoints(folder) if (folder / RUN_FILE).exists() else []
+    if len(kept) < count:
+        raise UserError(
+            f"--average {count} needs a run with as many checkpoints, but {folder} has {len(kept)}.\n"
+            "train.keep says how many a run keeps."
+        )
+    models = [open_checkpoint(checkpoint) for checkpoint in kept[-count:]]
+
+    def read_params(placed: Any) -> Any:
+        total = models[0].read_params(placed)
+        for model in models[1:]:
+            total = jax.tree.map(operator.add, total, model.read_params(placed))
+        return jax.tree.map(lambda x: x / count, total)
+
+    steps = ", ".join(str(checkpoint.step) for checkpoint in kept[-count:])
+    return StoredModel(
+        models[-1].description, read_params, f"the mean of steps {steps} of {folder}"
+    )
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:

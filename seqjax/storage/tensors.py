@@ -19,7 +19,8 @@ INDEX_FILE = "model.safetensors.index.json"
 class TensorFiles:
     """The tensors of a folder's model.safetensors, or of the shards that its index lists."""
 
-    def __init__(self, folder: files.Path):
+    def __init__(self, folder: files.Path, respell: Callable[[str], str] = str):
+        """`respell` turns a stored name into the one that it is asked for by."""
         self.folder = folder
         names = [WEIGHTS_FILE]
         if not (folder / WEIGHTS_FILE).exists():
@@ -39,12 +40,13 @@ class TensorFiles:
                     f"{folder / name} is missing or damaged: {error}.\nDownload or copy it again."
                 ) from error
             self._readers |= dict.fromkeys(reader.keys(), reader)
-        self.names = set(self._readers)
+        self._stored = {respell(name): name for name in self._readers}
+        self.names = set(self._stored)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.names:
             raise UserError(f"{self.folder} lacks the tensor {name}, which config.json calls for.")
-        header = self._readers[name].get_slice(name)
+        header = self._readers[self._stored[name]].get_slice(self._stored[name])
         if list(header.get_shape()) != list(shape):
             raise UserError(
                 f"the tensor {name} in {self.folder} has the shape {list(header.get_shape())}, but "
@@ -57,7 +59,7 @@ class TensorFiles:
             )
 
     def read(self, name: str) -> np.ndarray:
-        return self._readers[name].get_tensor(name)
+        return self._readers[self._stored[name]].get_tensor(self._stored[name])
 
 
 def onto_mesh(placed: Any, read: Callable[[str], np.ndarray]) -> Any:

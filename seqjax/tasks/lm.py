@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batches
@@ -15,12 +16,17 @@ from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
 from seqjax.ops.kernels import Kernels
 from seqjax.tasks import lm_batches
+from seqjax.tasks.lm_predictor import Completer
 from seqjax.tasks.lm_records import DocumentCodec
-from seqjax.tasks.task import Params, Scope, Scoring, Task
+from seqjax.tasks.summing import LossSums, token_metrics
+from seqjax.tasks.task import Metrics, Params, Scope, Scorer, Task
+from seqjax.text.tokenizer import Tokenizer
 
 
 class LanguageModelling(Task):
     codec = DocumentCodec()
+    family = "GPT"
+    scoring_options = ("stride",)
 
     @functools.cached_property
     def model(self) -> GPT:
@@ -45,20 +51,28 @@ class LanguageModelling(Task):
     def stand_in_batches(self) -> Batches:
         return lm_batches.packed(Noise(self.vocab_size), self.config)
 
-    def scoring(self, split: Split, scope: Scope) -> Scoring:
+    def scorer(self, split: Split, scope: Scope, mesh: Mesh) -> Scorer:
         batches, is_whole = lm_batches.scored_once(split, self.config.row_length, scope)
-        ends = split.ends("bytes")[: scope.limit]
+        ends, sums = (
+            split.ends("bytes")[: scope.limit],
+            LossSums(self, batches, mesh, scope.offline),
+        )
         text_bytes = int(split.column("bytes").read(0, ends[-1]).sum()) if is_whole else 0
 
-        def metrics(totals: dict[str, float], weights: dict[str, float]) -> dict[str, float]:
-            nats, tokens = totals["loss"], weights["loss"]
-            loss = nats / tokens if tokens else math.nan
-            found = {"loss": loss, "perplexity": perplexity(loss)}
+        def score(params: Params) -> Metrics:
+            totals, weights = sums(params)
+            found = token_metrics(totals["loss"], weights["loss"])
             if text_bytes:
-                found["bits_per_byte"] = nats / math.log(2) / text_bytes
-            return found | {"tokens": round(tokens)} | ({"examples": len(ends)} if is_whole else {})
+                found["bits_per_byte"] = totals["loss"] / math.log(2) / text_bytes
+            return found | ({"examples": len(ends)} if is_whole else {})
 
-        return Scoring(batches, metrics)
+        return score
+
+    def headlines(self) -> tuple[str, ...]:
+        return "loss", "perplexity"
+
+    def predictor(self, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> Completer:
+        return Completer(self, self.model, params, tokenizer, mesh)
 
     def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:
         return {"loss": batch["weights"].sum()}
@@ -66,17 +80,14 @@ class LanguageModelling(Task):
     def losses(
         self, params: Params, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
-        rngs = {} if dropout_key is None else {"dropout": dropout_key}
-        hidden, _ = self.model.forward(params, batch["inputs"], rngs=rngs)
+        hidden, _ = self.model.forward(params, batch["inputs"], key=dropout_key)
         table = self.model.output_table(params)
-        loss = cross_entropy.summed_loss(
-            hidden, table, batch["targets"], batch["weights"], self.vocab_size, self.kernels
-        )
-        return {"loss": loss}
+        output = cross_entropy.Output(self.vocab_size, self.kernels, self.smoothing(dropout_key))
+        return {
+            "loss": cross_entropy.summed_loss(
+                hidden, table, batch["targets"], batch["weights"], output
+            )
+        }
 
     def flops_per_token(self) -> float:
         return self.model.flops_per_token(self.config.row_length)
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)

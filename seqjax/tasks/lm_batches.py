@@ -10,11 +10,12 @@ import numpy as np
 
 from seqjax import console
 from seqjax.config.schema import Config
-from seqjax.data.buckets import BucketPlan, single_pass
+from seqjax.data.buckets import single_pass
 from seqjax.data.plans import Batch, Batches, Shape, WindowPlan
 from seqjax.data.prepared import Split
 from seqjax.data.shards import Ring
 from seqjax.errors import UserError
+from seqjax.tasks.examples import training_plan
 from seqjax.tasks.task import Scope
 
 
@@ -39,35 +40,16 @@ def packed(tokens: Ring, config: Config) -> Batches:
 
 def bucketed(split: Split, config: Config) -> Batches:
     """A row for each example."""
-    batch, longest = config.batch, config.row_length
-    starts, stops = _records(split)
-    too_long = stops - starts > longest
-    if too_long.any():
-        fate = "cut" if batch.too_long == "truncate" else "dropped"
-        report = (
-            f"{too_long.sum():,} of {len(starts):,} examples are longer than a row of {longest:,} "
-            f"tokens (the longest has {(stops - starts).max():,}), and are {fate}. See "
-            "batch.length and batch.too_long."
-        )
-        if batch.too_long == "drop":
-            starts, stops = starts[~too_long], stops[~too_long]
-        if not len(starts):
-            raise UserError(report)
-        console.notice(report)
-    stops = np.minimum(stops, starts + longest)
-    spans = np.stack([starts, starts, stops], axis=1)
-    plan = BucketPlan(spans, stops - starts, batch.tokens, longest, batch.buckets, config.seed)
-    console.say(
-        f"buckets: {len(spans):,} examples in {plan.epoch_steps:,} updates per epoch; "
-        f"{plan.real_share:.1%} of the token budget is real"
-    )
+    (starts, stops), longest = _records(split), config.row_length
+    spans = np.stack([starts, starts, np.minimum(stops, starts + longest)], axis=1)
+    plan = training_plan(spans, stops - starts, longest, config)
     return Batches(plan, _filler(split))
 
 
 def scored_once(split: Split, length: int, scope: Scope) -> tuple[Batches, bool]:
     """Each record on its own, and whether that covers all of them or is a sample."""
     starts, stops = (positions[: scope.limit] for positions in _records(split))
-    spans = windows(starts, stops, length, scope.stride or length)
+    spans = windows(starts, stops, length, scope.options.get("stride", length))
     total = (stops - starts).sum()
     if sampled := 0 < scope.most_tokens < total:
         count = -(-len(spans) * scope.most_tokens // total)
@@ -92,7 +74,8 @@ def windows(starts: np.ndarray, stops: np.ndarray, length: int, stride: int) -> 
     return np.stack([begins, first_scored, np.minimum(begins + length, stops[record])], axis=1)
 
 
-def rows(tokens: Ring, scored: Ring | None, spans: np.ndarray, length: int) -> Batch:
+def rows(tokens: Ring, scored: Ring | None, spans: np.ndarray, shape: Shape) -> Batch:
+    length = shape.length
     positions = spans[:, :1] + np.arange(length)
     weights = ((positions >= spans[:, 1:2]) & (positions < spans[:, 2:])).astype(np.float32)
     text = np.zeros((len(spans), length + 1), np.int32)

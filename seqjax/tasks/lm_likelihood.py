@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from seqjax import console
 from seqjax.data.buckets import single_pass
 from seqjax.data.loader import DeviceBatch, load
-from seqjax.data.plans import Batch, Batches
+from seqjax.data.plans import Batch, Batches, Shape
 from seqjax.models.gpt import GPT
 from seqjax.ops import cross_entropy
 from seqjax.parallel.layout import BatchLayout
@@ -88,8 +88,9 @@ class LikelihoodScorer:
 
 
 def _fill(
-    texts: Sequence[list[int]], counts: Sequence[int], most: int, items: np.ndarray, length: int
+    texts: Sequence[list[int]], counts: Sequence[int], most: int, items: np.ndarray, shape: Shape
 ) -> Batch:
+    length = shape.length
     inputs = np.zeros((len(items), length), np.int32)
     positions, targets, scored = np.zeros((3, len(items), min(length, most)), np.int32)
     for row, item in enumerate(items):

@@ -10,15 +10,17 @@ Its facts:
   chat_template  the template that chats went through, if there were any
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from seqjax import console
 from seqjax.config.schema import DataConfig
+from seqjax.data.codec import Codec
 from seqjax.data.documents import read_documents
 from seqjax.data.records import PAIR, TEXT, Facts, Record
 from seqjax.data.sources import Skipped
+from seqjax.data.survey import Survey
 from seqjax.errors import UserError
 from seqjax.text.chat import PLAIN_TEMPLATE, ChatFormat
 from seqjax.text.tokenizer import Tokenizer, UnencodableText, continuing
@@ -27,16 +29,17 @@ Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
 """Runs of ids, each with whether it is scored."""
 
 
-class DocumentCodec:
+class DocumentCodec(Codec):
+    remembered = ("line_documents", "separator")
+
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         return read_documents(paths, data, skipped)
 
-    def facts(
-        self, sample: Sequence[Record], names: set[str], data: DataConfig, tokenizer: Tokenizer
-    ) -> Facts:
+    def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
+        names = set().union(*(survey.names for survey in surveys.values()))
         prompted = names != set(TEXT)
         facts: Facts = {"prompted": prompted, "lead": int(prompted or bool(tokenizer.prefix))}
-        prompts = [record.texts[0] for record in sample if record.names == PAIR]
+        prompts = [record.texts[0] for record in surveys["train"].sample if record.names == PAIR]
         marker = f" {data.separator}" if data.separator else ""
         endings = {
             marker if marker and p.endswith(marker) else p[len(p.rstrip()) :] for p in prompts

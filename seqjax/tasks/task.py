@@ -1,20 +1,32 @@
-"""What the trainer needs from a task."""
+"""What the trainer and the commands need from a task."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from seqjax.config.schema import Config
+from seqjax.data.codec import Codec
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batches
 from seqjax.data.prepared import Split
-from seqjax.data.records import Codec, Facts
+from seqjax.data.records import Facts
+from seqjax.errors import UserError, suggest
+from seqjax.models.writer import Params as Params
 from seqjax.ops.kernels import Kernels
+from seqjax.text.tokenizer import Tokenizer
 
-Params = dict[str, Any]
-"""Plain nested dictionaries of arrays."""
+if TYPE_CHECKING:
+    from seqjax.tasks.predictor import Predictor
+
+Metrics = dict[str, Any]
+"""Numbers by name. An offline evaluation may add texts and tables."""
+
+Scorer = Callable[[Params], Metrics]
+
+_LOWER_IS_BETTER = ("loss", "perplexity")
 
 
 class Scope(NamedTuple):
@@ -26,21 +38,19 @@ class Scope(NamedTuple):
     """Above 0, an even sample of about this size stands for the whole."""
     limit: int | None = None
     """Only the first records."""
-    stride: int | None = None
-    """How far a window moves through a record that is longer than a row."""
-
-
-class Scoring(NamedTuple):
-    """One pass over a split, and how the summed losses and weights become named metrics."""
-
-    batches: Batches
-    metrics: Callable[[dict[str, float], dict[str, float]], dict[str, float]]
+    options: Mapping[str, Any] = {}
+    """The user's choices, among the task's `scoring_options`."""
+    offline: bool = False
+    """For `seqjax eval`, rather than for a validation during a run."""
 
 
 class Task(abc.ABC):
     """A batch is a dictionary of arrays [rows, ...]. Its "real" counts each row's real tokens."""
 
     codec: ClassVar[Codec]
+    family: ClassVar[str]
+    """The kind of model. A run can start from the weights of any task of the same family."""
+    scoring_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Config, vocab_size: int, facts: Facts, kernels: Kernels):
         self.config, self.vocab_size, self.facts, self.kernels = config, vocab_size, facts, kernels
@@ -49,6 +59,10 @@ class Task(abc.ABC):
     def init(self, key: jax.Array) -> Any:
         """New parameters, each boxed with its logical axis names."""
 
+    def inherits(self, name: str, start: "Task") -> bool:
+        """Whether the parameter of this dotted name means the same in the model of --init."""
+        return True
+
     @abc.abstractmethod
     def training_batches(self, split: Split) -> Batches: ...
 
@@ -56,8 +70,9 @@ class Task(abc.ABC):
     def stand_in_batches(self) -> Batches:
         """Batches of the configured shape without any data, for planning and benchmarks."""
 
-    @abc.abstractmethod
-    def scoring(self, split: Split, scope: Scope) -> Scoring: ...
+    def describe(self, split: Split, pretrained: bool) -> list[str]:
+        """Lines that show the user how the training data was understood."""
+        return []
 
     @abc.abstractmethod
     def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:
@@ -69,9 +84,34 @@ class Task(abc.ABC):
     ) -> dict[str, jax.Array]:
         """Each loss as a sum. Sums add across micro-batches and hosts; means do not."""
 
+    def smoothing(self, dropout_key: jax.Array | None) -> float:
+        """Like dropout, label smoothing is for training only."""
+        return 0.0 if dropout_key is None else self.config.loss.label_smoothing
+
     @abc.abstractmethod
     def flops_per_token(self) -> float: ...
 
-    def rank(self, metrics: dict[str, float]) -> float:
-        """The checkpoint for which this is lowest is the best."""
-        return metrics["loss"]
+    @abc.abstractmethod
+    def scorer(self, split: Split, scope: Scope, mesh: Mesh) -> Scorer:
+        """Every host gets the same metrics from it."""
+
+    @abc.abstractmethod
+    def predictor(self, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> "Predictor": ...
+
+    @abc.abstractmethod
+    def headlines(self) -> tuple[str, ...]:
+        """The metrics that can pick the best checkpoint, the task's own choice first."""
+
+    @property
+    def best_by(self) -> str:
+        name = self.config.train.best_by or self.headlines()[0]
+        if name not in self.headlines():
+            raise UserError(
+                f'train.best_by cannot be "{name}" for this task. {suggest(name, self.headlines())}'
+            )
+        return name
+
+    def rank(self, metrics: Metrics) -> float:
+        """The checkpoint for which this is lowest is the best. The loss breaks ties."""
+        value = metrics[self.best_by]
+        return value if self.best_by in _LOWER_IS_BETTER else 1e-6 * metrics["loss"] - value

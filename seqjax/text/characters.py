@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from seqjax.text.tokenizer import Ids, Tokenizer, UnencodableText
+from seqjax.text.tokenizer import END_SPELLING, Ids, Tokenizer, UnencodableText
 
 
 def code_points(text: str) -> np.ndarray:
@@ -42,6 +42,13 @@ class CharacterTokenizer(Tokenizer):
                     "sentencepiece tokenizer, which encodes any text.",
                 )
         return encoded
+
+    def spell(self, token_id: int) -> str:
+        return (
+            END_SPELLING
+            if token_id == self.end_id
+            else self.characters[token_id].replace(" ", "\u2581")
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.characters[i] for i in ids if i != self.end_id)

@@ -28,6 +28,8 @@ def stored_tokenizer(folder: files.Path) -> Tokenizer:
         tokenizer = cls(path.read_bytes(), **info["options"])
     except Exception as error:
         raise damaged from error
+    if "source" in info:
+        tokenizer = tokenizer.with_source(stored_tokenizer(folder / "tokenizer" / "source"))
     if tokenizer.fingerprint != info["fingerprint"]:
         raise damaged
     return tokenizer

@@ -10,7 +10,7 @@ import sentencepiece
 
 from seqjax import console
 from seqjax.errors import UserError
-from seqjax.text.tokenizer import CORES, Ids, Tokenizer
+from seqjax.text.tokenizer import CORES, END_SPELLING, Ids, Tokenizer
 
 _SPACE_MARK = "\u2581"
 _CHUNK = 1024  # Characters; at four bytes each, within the trainer's limit of 4,192 bytes a line.
@@ -34,8 +34,11 @@ class SentencePieceTokenizer(Tokenizer):
         self._keeps_mark = self.unknown_id not in self._mark_ids and processor.normalize("a") == "a"
 
     @classmethod
-    def train(cls, texts: Sequence[str], vocab_size: int) -> Self:
-        """A BPE model that gives back any text exactly, whitespace and unseen characters too."""
+    def train(cls, texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Self:
+        """A BPE model that gives back any text exactly, whitespace and unseen characters too.
+
+        With `lowercase`, a word has the same tokens however it is cased and wherever it stands.
+        """
         # Chunks rather than lines, so that newlines are learned and no long line is skipped.
         chunks = (text[i : i + _CHUNK] for text in texts for i in range(0, len(text), _CHUNK))
         model = io.BytesIO()
@@ -46,9 +49,9 @@ class SentencePieceTokenizer(Tokenizer):
                 model_type="bpe",
                 vocab_size=vocab_size,
                 hard_vocab_limit=False,
-                normalization_rule_name="identity",
-                remove_extra_whitespaces=False,
-                add_dummy_prefix=False,
+                normalization_rule_name="nmt_nfkc_cf" if lowercase else "identity",
+                remove_extra_whitespaces=lowercase,
+                add_dummy_prefix=lowercase,
                 allow_whitespace_only_pieces=True,
                 byte_fallback=True,
                 unk_id=0,
@@ -79,6 +82,9 @@ class SentencePieceTokenizer(Tokenizer):
                 first, *others = self.processor.encode(text.split(_SPACE_MARK), num_threads=1)
                 encoded[index] = first + [i for part in others for i in self._mark_ids + part]
         return [np.array(ids, np.int32) for ids in encoded]
+
+    def spell(self, token_id: int) -> str:
+        return self.processor.id_to_piece(token_id) if token_id < self._pieces else END_SPELLING
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.processor.decode([int(i) for i in ids if i < self._pieces])

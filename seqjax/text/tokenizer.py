@@ -1,15 +1,18 @@
 """What every tokenizer offers."""
 
 import abc
+import copy
 import functools
 import hashlib
 import os
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from seqjax import files
+
+END_SPELLING = "<end>"
 
 Ids = np.ndarray
 """The token ids of one text: a one-dimensional integer array."""
@@ -47,6 +50,8 @@ class Tokenizer(abc.ABC):
     """Ids that start every text, for pretrained tokenizers that ask for some."""
     unknown_id: int | None = None
     chat_template: str | None = None
+    source: "Tokenizer | None" = None
+    """For the sources of pairs, if they have a vocabulary of their own."""
 
     def __init__(self, payload: bytes):
         self.payload = payload
@@ -62,6 +67,10 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""
 
+    @abc.abstractmethod
+    def spell(self, token_id: int) -> str:
+        """A token as the vocabulary writes it."""
+
     def encode_with_specials(self, text: str) -> list[int]:
         """For what a chat template wrote: here a special token's spelling is that token."""
         return self.encode([text])[0].tolist()
@@ -74,7 +83,14 @@ class Tokenizer(abc.ABC):
     def fingerprint(self) -> str:
         """Equal only for tokenizers that give the same ids."""
         digest = hashlib.sha256(self.payload).hexdigest()
-        return files.fingerprint([self.kind, digest, self.end_id, self.prefix])
+        source = [self.source.fingerprint] if self.source else []
+        return files.fingerprint([self.kind, digest, self.end_id, self.prefix, *source])
+
+    def with_source(self, source: "Tokenizer") -> Self:
+        paired = copy.copy(self)
+        paired.source = source
+        vars(paired).pop("fingerprint", None)
+        return paired
 
     def save(self, folder: files.Path) -> None:
         """Stores the tokenizer in `folder`/tokenizer."""
@@ -82,4 +98,7 @@ class Tokenizer(abc.ABC):
         target.mkdir(parents=True, exist_ok=True)
         files.write_whole(target / self.file_name, self.payload)
         info = {"kind": self.kind, "fingerprint": self.fingerprint, "options": self.options()}
+        if self.source:
+            self.source.save(target / "source")
+            info["source"] = self.source.fingerprint
         files.write_json(target / "info.json", info)

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from seqjax import console, files
-from seqjax.text.tokenizer import Ids, Tokenizer
+from seqjax.text.tokenizer import END_SPELLING, Ids, Tokenizer
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
@@ -76,6 +76,13 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._engine.decode([int(i) for i in ids if i < self._tokens])
+
+    def spell(self, token_id: int) -> str:
+        return self._spellings.get(token_id, END_SPELLING)
+
+    @functools.cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self._engine.vocabulary().items()}
 
     @functools.cached_property
     def _template_engine(self) -> "_Engine":

@@ -1,7 +1,6 @@
 """A run's data: one prepared set or a weighted mixture, and what each is validated on."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 from jax.sharding import Mesh
 
@@ -11,8 +10,8 @@ from seqjax.data.plans import Batches
 from seqjax.data.prepared import Prepared, Split
 from seqjax.data.records import Facts
 from seqjax.errors import UserError
-from seqjax.tasks.task import Params, Task
-from seqjax.training.scoring import Scorer, validation_scope
+from seqjax.parallel.mesh import shard_count
+from seqjax.tasks.task import Metrics, Params, Scope, Scorer, Task
 
 Folders = dict[str, list[str]]
 """The prepared folders under "train" and "valid". Without any "valid", each set has its own."""
@@ -41,11 +40,7 @@ class Datasets:
         }
 
     def facts(self) -> Facts:
-        """Where sets differ, a fact that is set outweighs one that is not, and then the first."""
-        merged: dict[str, Any] = {}
-        for split in self.train.values():
-            merged |= {name: merged.get(name) or value for name, value in split.facts.items()}
-        return merged
+        return functools.reduce(_merged, (split.facts for split in self.train.values()))
 
     def describe(self) -> str:
         def count(splits: dict[str, Split]) -> str:
@@ -59,25 +54,42 @@ class Datasets:
         parts = [task.training_batches(split) for split in self.train.values()]
         return parts[0] if len(parts) == 1 else mix(parts, list(self.weights.values()))
 
-    def validator(self, task: Task, mesh: Mesh) -> Callable[[Params], dict[str, float]] | None:
-        """With several sets it gives "NAME_loss" and so on, and their weighted mean as "loss"."""
-        scope = validation_scope(task.config, mesh)
-        scorers = {
-            name: Scorer(task, task.scoring(split, scope), mesh)
-            for name, split in self.valid.items()
-        }
+    def validator(self, task: Task, mesh: Mesh) -> Scorer | None:
+        """With several sets it gives "NAME_loss" and so on, beside their weighted means."""
+        scope = _validation_scope(task.config, mesh)
+        scorers = {name: task.scorer(split, scope, mesh) for name, split in self.valid.items()}
         if len(scorers) < 2 and (len(self.train) == 1 or not scorers):
             return next(iter(scorers.values()), None)
 
-        def validate(params: Params) -> dict[str, float]:
+        def validate(params: Params) -> Metrics:
             found = {name: scorer(params) for name, scorer in scorers.items()}
             weights = {name: self._valid_weights[name] for name in found}
-            mean = sum(found[name]["loss"] * w for name, w in weights.items()) / sum(
-                weights.values()
-            )
-            return {"loss": mean} | {f"{n}_{key}": v for n in found for key, v in found[n].items()}
+            means = {
+                key: sum(found[name][key] * w for name, w in weights.items())
+                / sum(weights.values())
+                for key in ("loss", task.best_by)
+            }
+            return means | {f"{n}_{key}": v for n in found for key, v in found[n].items()}
 
         return validate
+
+
+def _validation_scope(config: Config, mesh: Mesh) -> Scope:
+    """Batches no larger than a micro-batch, in only two shapes: compiling delays the run."""
+    batch = config.batch
+    micro_batch = batch.tokens // max(batch.accumulate, 1)
+    budget = min(micro_batch, batch.device_tokens * shard_count(mesh, "batch"))
+    return Scope(max(budget, config.row_length), shapes=2, most_tokens=config.train.eval_tokens)
+
+
+def _merged(first: Facts, second: Facts) -> Facts:
+    """Labels are pooled. Otherwise a fact that is set outweighs one that is not, then the first."""
+    return first | {
+        name: _merged(first.get(name, {}), value)
+        if isinstance(value, dict)
+        else first.get(name) or value
+        for name, value in second.items()
+    }
 
 
 def _by_name(folders: list[str], config: Config) -> dict[str, Prepared]:

@@ -1,14 +1,13 @@
 """The training loop: update, then validate, log, save or stop as each falls due."""
 
 import signal
-from collections.abc import Callable
 
 from seqjax import console
 from seqjax.data.loader import load
 from seqjax.errors import Preempted, SeqjaxError
 from seqjax.parallel import hosts
 from seqjax.storage.checkpoints import CheckpointWriter
-from seqjax.tasks.task import Params
+from seqjax.tasks.task import Scorer
 from seqjax.training.reporting import Reporter
 from seqjax.training.schedules import learning_rate
 from seqjax.training.state import State
@@ -20,17 +19,17 @@ def run_updates(
     trainer: Trainer,
     state: State,
     steps: range,
-    validate: Callable[[Params], dict[str, float]] | None,
+    validate: Scorer | None,
     checkpoints: CheckpointWriter,
     reporter: Reporter,
     stop: StopRequest,
-) -> None:
-    """Takes the batches of `steps`. Batch n, counted from 0, makes update n + 1."""
+) -> int:
+    """Takes the batches of `steps`, and returns the last update. Batch n makes update n + 1."""
     config = trainer.task.config
     every = config.train
 
     with load(trainer.batches, steps, trainer.layout) as batches:
-        for step, batch in enumerate(batches, steps.start + 1):
+        for step, batch in enumerate(reporter.clock.waiting_for(batches), steps.start + 1):
             rate = learning_rate(config.optimizer, step, steps.stop)
             state, outcome = trainer.update(state, batch, step, rate)
             reporter.expect(step, rate, outcome)
@@ -38,7 +37,7 @@ def run_updates(
             if not hosts.is_alone():
                 reporter.catch_up()  # Asking the others waits for this update anyway.
             last, stop_signal = step == steps.stop, hosts.largest(stop.signal)
-            validating = validate is not None and (last or _is_due(step, every.eval_every))
+            validating = validate is not None and (last or _is_due(step, trainer.eval_every))
             logging = last or validating or _is_due(step, every.log_every)
             saving = _is_due(step, every.checkpoint_every)
             if logging or saving or stop_signal or reporter.skipped_in_a_row:
@@ -54,22 +53,36 @@ def run_updates(
                 # The machine may be gone in seconds, and a validation can take minutes.
                 console.notice(f"the validation of step {step} is left out, to stop in time.")
                 validating = False
-            with reporter.paused():
+            with reporter.paused("evaluating"):
                 validation = validate(state.params) if validate and validating else {}
             if logging:
                 reporter.log(validation)
                 checkpoints.raise_if_failed()
 
             rank = trainer.task.rank(validation) if validation else None
+            if (
+                validation
+                and not checkpoints.is_best(rank)
+                and trainer.has_stalled(step, checkpoints.best_step)
+            ):
+                console.say(
+                    f"stopping early: {trainer.task.best_by} has not improved since step {checkpoints.best_step:,}."
+                )
+                last = True
             # Weights that give skipped updates are suspect, and must not push out good ones.
             routine = (saving or checkpoints.is_best(rank)) and not reporter.skipped_in_a_row
             if routine or last or stop_signal:
-                with reporter.paused():
+                with reporter.paused("saving"):
                     reporter.publish()
                     checkpoints.save(step, reporter.tokens, rank, state.params, state.optimizer)
             if stop_signal and not last:
                 checkpoints.close()
                 _leave(stop_signal, step)
+            if last:
+                break
+    with reporter.paused("saving"):
+        checkpoints.close()
+    return step
 
 
 def _is_due(step: int, every: int) -> bool:

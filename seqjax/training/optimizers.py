@@ -8,35 +8,34 @@ from typing import Any
 import optax
 
 from seqjax.config.schema import OptimizerConfig
+from seqjax.ops.kernels import Kernels
+from seqjax.ops.orthogonal import orthogonalise
 
 
 def _is_block_matrix(name: str) -> bool:
-    return name.startswith("blocks.") and name.endswith(".kernel")
+    return "blocks" in name.split(".") and name.endswith(".kernel")
 
 
 def _decays(params: dict[str, Any]) -> dict[str, bool]:
     return {name: not name.endswith((".bias", ".scale")) for name in params}
 
 
-def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
+def _adamw(config: OptimizerConfig, kernels: Kernels) -> optax.GradientTransformation:
     return optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
 
 
-def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
-    def matrix_axes(updates: Any) -> Any:
-        axes = optax.contrib.MuonDimensionNumbers(1, 2)  # Axis 0 runs over the layers.
-        return {name: axes if _is_block_matrix(name) else value for name, value in updates.items()}
+def _muon(config: OptimizerConfig, kernels: Kernels) -> optax.GradientTransformation:
+    """Optax's own Muon multiplies in float32, which a small model's step would feel."""
 
-    def to_adam_size(update: Any, _: Any) -> Any:
-        # Orthogonal updates get the RMS of Adam's, about 0.2, so that one rate suits both.
-        return update * 0.2 * max(update.shape[1:]) ** 0.5
+    def orthogonal(update: Any, _: Any) -> Any:
+        # With the RMS of Adam's updates, about 0.2, so that one rate suits both.
+        return orthogonalise(update, kernels) * 0.2 * max(update.shape[1:]) ** 0.5
 
     muon = optax.chain(
-        optax.contrib.scale_by_muon(beta=config.momentum, weight_dimension_numbers=matrix_axes),
-        optax.stateless_with_tree_map(to_adam_size),
+        optax.trace(config.momentum, nesterov=True), optax.stateless_with_tree_map(orthogonal)
     )
     return optax.partition(
-        {"muon": muon, "adam": _adamw(config)},
+        {"muon": muon, "adam": _adamw(config, kernels)},
         lambda params: {name: "muon" if _is_block_matrix(name) else "adam" for name in params},
     )
 
@@ -44,10 +43,10 @@ def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
 _DIRECTIONS = {"adamw": _adamw, "muon": _muon}
 
 
-def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def build_optimizer(config: OptimizerConfig, kernels: Kernels) -> optax.GradientTransformation:
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        _DIRECTIONS[config.name](config),
+        _DIRECTIONS[config.name](config, kernels),
         optax.add_decayed_weights(config.weight_decay, _decays),
         optax.scale(-1),
     )

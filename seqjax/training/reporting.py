@@ -9,7 +9,10 @@ import jax
 
 from seqjax import console
 from seqjax.storage.metrics_log import Metrics, MetricsLog
+from seqjax.training.profiling import Clock
 from seqjax.training.step import Outcome
+
+_SHOWN = ("loss", "bleu", "chrf", "accuracy", "f1", "spearman")
 
 
 class Reporter:
@@ -20,9 +23,11 @@ class Reporter:
         mfu_per_token: float | None,
         show: Callable[[int, str], None],
         log: MetricsLog | None,
+        clock: Clock,
     ):
         """`mfu_per_token` is the share of the devices' peak that one token per second uses."""
         self.tokens, self.skipped_in_a_row = tokens, 0
+        self.clock = clock
         self.last: Metrics = {}
         self._steps, self._mfu_per_token, self._show, self._log = steps, mfu_per_token, show, log
         self._pending: collections.deque[tuple[int, float, Outcome]] = collections.deque()
@@ -66,9 +71,9 @@ class Reporter:
             self._log.write(self.last)
         if validation or not console.shows_bars():
             scores = "".join(
-                f"  valid {name} {value:.4f}"
+                f"  valid {name} {value:.{2 if name.endswith(('bleu', 'chrf')) else 4}f}"
                 for name, value in validation.items()
-                if name.endswith("loss")
+                if name.endswith(_SHOWN)
             )
             console.say(self._status() + scores)
         self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()
@@ -78,10 +83,11 @@ class Reporter:
             self._log.publish()
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, activity: str) -> Iterator[None]:
         """Time spent here does not count against tokens per second."""
         before = time.monotonic()
-        yield
+        with self.clock.timing(activity):
+            yield
         self._mark += time.monotonic() - before
 
     def _status(self) -> str:

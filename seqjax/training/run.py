@@ -5,26 +5,38 @@ import secrets
 import time
 
 import jax
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from seqjax import console, files
 from seqjax.config import values
+from seqjax.data.prepared import open_if_prepared
 from seqjax.errors import UserError
+from seqjax.layers.lora import is_adapter
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
 from seqjax.parallel.devices import peak_flops, start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh
 from seqjax.storage import run_folder
-from seqjax.storage.checkpoints import Checkpoint, CheckpointWriter, list_checkpoints
+from seqjax.storage.checkpoints import Checkpoint, CheckpointWriter, best_step, list_checkpoints
 from seqjax.storage.metrics_log import MetricsLog
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks import TASKS
 from seqjax.training.datasets import Datasets
 from seqjax.training.loop import run_updates
+from seqjax.training.profiling import profiling
 from seqjax.training.reporting import Reporter
 from seqjax.training.setup import Job, establish
-from seqjax.training.state import State, check_heads_divide, count, new_params, new_state, trainable
+from seqjax.training.state import (
+    State,
+    check_heads_divide,
+    count,
+    new_params,
+    new_state,
+    placed_params,
+    trainable,
+)
 from seqjax.training.stopping import StopRequest
 from seqjax.training.trainer import Trainer
 
@@ -43,7 +55,7 @@ def train(job: Job) -> None:
         use_compile_cache(job.config.performance.compile_cache)
 
         if hosts.is_leader():
-            files.require_existing([*job.data, *job.valid])
+            _require_data(job)
             run_folder.check_claimable(job.folder)
             held.enter_context(files.locked(job.folder, "train"))
             run_folder.claim(job.folder)
@@ -53,6 +65,13 @@ def train(job: Job) -> None:
         datasets = Datasets(folders, run.config)
         hosts.agree(datasets.identify())
         _train(job, run, datasets, mesh)
+
+
+def _require_data(job: Job) -> None:
+    with console.quiet():  # Preparing the files gives the notices.
+        for paths in (job.data, job.valid):
+            if paths and not open_if_prepared(paths):
+                TASKS[job.config.task].codec.locate(paths, job.config.data, wants_valid=False)
 
 
 def _require_shared(folder: files.Path) -> None:
@@ -81,57 +100,86 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     config, device = run.config, mesh.devices.flat[0]
     task = TASKS[config.task](config, run.tokenizer.size, run.facts, choose_kernels(config, device))
     trainer = Trainer(task, datasets.batches(task), mesh)
-    latest = next(reversed(list_checkpoints(job.folder)), None)
+    validate, kept = datasets.validator(task, mesh), list_checkpoints(job.folder)
+    if ((config.train.best_by and task.best_by) or config.train.patience) and not validate:
+        raise UserError("train.best_by and train.patience need validation data. Give --valid.")
+    latest = kept[-1] if kept else None
     steps = range(latest.step if latest else 0, trainer.steps)
+    stalled = trainer.has_stalled(steps.start, best_step(kept))
     hosts.agree({"latest checkpoint": steps.start})
-    hosts.on_leader(lambda: run_folder.record_length(job.folder, steps.stop))
-    if not steps:
-        console.say(
-            f"{job.folder} has finished {steps.start} updates. Raise train.steps or train.epochs "
-            "to go on."
-        )
+    hosts.on_leader(
+        lambda: run_folder.record_length(job.folder, steps.start if stalled else steps.stop)
+    )
+    if stalled or not steps:
+        raised = "train.patience" if steps else "train.steps or train.epochs"
+        console.say(f"{job.folder} has finished {steps.start} updates. Raise {raised} to go on.")
         return
-    _introduce(trainer, datasets, steps)
-    validate, peak = datasets.validator(task, mesh), peak_flops(device)
+    _introduce(trainer, datasets, steps, pretrained=bool(job.init))
+    peak = peak_flops(device)
     mfu_per_token = task.flops_per_token() / (peak * mesh.size) if peak else None
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(trainer.explaining_memory())
         stop = stack.enter_context(StopRequest())
-        trainer.compile_all()
-        state = _first_state(trainer, latest, job.init)
+        clock = stack.enter_context(profiling(job.folder, steps, job.profile))
+        with clock.timing("starting"), trainer.compiling():
+            state = _first_state(trainer, latest, job.init)
         log = MetricsLog(job.folder, steps.start) if hosts.is_leader() else None
         if log:
             stack.callback(log.close)
         writer = CheckpointWriter(job.folder, config.train.keep, run.tokenizer.fingerprint)
         stack.callback(writer.close)
         show = stack.enter_context(console.progress("training", steps.stop, plain_lines=False))
-        reporter = Reporter(steps, latest.tokens if latest else 0, mfu_per_token, show, log)
+        reporter = Reporter(steps, latest.tokens if latest else 0, mfu_per_token, show, log, clock)
         # Innermost too: closing the writer would wait for hosts that do not know of a failure.
         with hosts.failing_together(), trainer.explaining_memory():
-            run_updates(trainer, state, steps, validate, writer, reporter, stop)
-    console.say(f"finished {steps.stop:,} updates; saved in {job.folder}")
+            last = run_updates(trainer, state, steps, validate, writer, reporter, stop)
+    hosts.on_leader(lambda: run_folder.record_length(job.folder, last))
+    best = (
+        f"; the best by {task.best_by} is step {writer.best_step:,}"
+        if 0 < writer.best_step < last
+        else ""
+    )
+    console.say(f"finished {last:,} updates{best}; saved in {job.folder}")
 
 
 def _first_state(trainer: Trainer, latest: Checkpoint | None, init: str | None) -> State:
-    placed, read_start = trainer.placed, None
+    placed = trainer.placed
     if latest:
         return State(*(latest.restore(part, getattr(placed, part)) for part in State._fields))
-    if init:
-        _, read_start, origin = open_model(init)
-        hosts.agree({"starting weights": origin})
-        console.say(f"starting from the weights of {origin}")
-    return new_state(new_params(trainer.task, placed.params, read_start), trainer.optimizer, placed)
+    inherited = _inherited(trainer, init) if init else {}
+    return new_state(new_params(trainer.task, placed.params, inherited), trainer.optimizer, placed)
 
 
-def _introduce(trainer: Trainer, datasets: Datasets, steps: range) -> None:
+def _inherited(trainer: Trainer, init: str) -> dict[str, jax.Array]:
+    """The parameters that the model of --init shares with this one, by dotted name."""
+    (start, read_params, origin), task = open_model(init), trainer.task
+    hosts.agree({"starting weights": origin})
+    their_task = TASKS[start.config.task](
+        start.config, start.tokenizer.size, start.facts, task.kernels
+    )
+    theirs = flatten_dict(read_params(placed_params(their_task, trainer.mesh)), sep=".")
+    ours = flatten_dict(trainer.placed.params, sep=".")
+    shared = {
+        name: value
+        for name, value in theirs.items()
+        if name in ours and value.shape == ours[name].shape and task.inherits(name, their_task)
+    }
+    new = sorted({name.partition(".")[0] for name in ours.keys() - shared if not is_adapter(name)})
+    console.say(
+        f"starting from the weights of {origin}" + f", with a new {' and '.join(new)}" * bool(new)
+    )
+    return shared
+
+
+def _introduce(trainer: Trainer, datasets: Datasets, steps: range, pretrained: bool) -> None:
     task, mesh, plan = trainer.task, trainer.mesh, trainer.batches.plan
     size = f"{console.abbreviate(count(trainer.placed.params))} parameters"
     if task.config.model.lora_rank:
         size += f", of which {console.abbreviate(count(trainable(trainer.placed.params)))} train"
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     spread = "" if hosts.is_alone() else f" in {jax.process_count()} processes"
-    shapes = ", ".join(f"{rows}×{length}" for rows, length in plan.shapes)
+    shapes = ", ".join(map(str, plan.shapes))
     resuming = f", resuming after step {steps.start:,}" if steps.start else ""
     console.say(
         f"data:    {datasets.describe()}, vocabulary {task.vocab_size:,}\n"
@@ -141,5 +189,7 @@ def _introduce(trainer: Trainer, datasets: Datasets, steps: range) -> None:
         f"updates: {steps.stop:,} of {shapes} tokens in {trainer.layout.accumulate} "
         f"micro-batch(es), {steps.stop / plan.epoch_steps:.3g} epochs{resuming}"
     )
+    for line in task.describe(next(iter(datasets.train.values())), pretrained):
+        console.say(line)
     if len(plan.shapes) == 1:
-        trainer.layout.report_padding(*plan.shapes[0])
+        trainer.layout.report_padding(*plan.shapes[0][:2])

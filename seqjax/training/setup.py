@@ -8,7 +8,7 @@ from typing import Any
 
 from seqjax import console, files
 from seqjax.config import values
-from seqjax.config.schema import Config
+from seqjax.config.schema import PAIRED, Config
 from seqjax.config.validation import validate
 from seqjax.data.preparation import Request, prepare, settings_of
 from seqjax.data.prepared import Prepared, open_if_prepared
@@ -26,10 +26,19 @@ from seqjax.training.datasets import Datasets, Folders
 _OWN_MODEL_KEYS = (
     "model.dropout",
     "model.attention_dropout",
+    "model.activation_dropout",
     "model.lora_rank",
     "model.lora_alpha",
 )
-_TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
+# These describe parts that are made anew if the start has none, or another.
+_PART_KEYS = ("model.decoder_layers", "model.pooling", "model.unit_vectors")
+_TOKENIZER_KEYS = ("data.tokenizer", "data.source_tokenizer", "data.vocab_size", "data.lowercase")
+_READING = (
+    "encoding",
+    "columns",
+    "source_lang",
+    "target_lang",
+)  # These act on raw --valid files too.
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Job:
     valid: Sequence[str]
     folder: files.Path
     init: str | None
+    profile: bool = False
 
 
 def establish(job: Job) -> Folders:
@@ -53,8 +63,11 @@ def establish(job: Job) -> Folders:
     if job.init:
         # A run that resumes has its own copy of all this, and may outlive its starting model.
         start = Description.read(folder, RUN_FILE) if resuming else open_model(job.init).description
-        config, tokenizer = _inherit(job, start.config), start.tokenizer
-    elif resuming and config.data.tokenizer not in TRAINED_KINDS:
+        _require_fitting(job, start)
+        config, tokenizer = _inherit(job, start), start.tokenizer
+    elif resuming and not {config.data.tokenizer, config.data.source_tokenizer} & set(
+        TRAINED_KINDS
+    ):
         tokenizer = stored_tokenizer(folder)
     validate(config)
     if resuming:
@@ -65,6 +78,7 @@ def establish(job: Job) -> Folders:
     if not (owner and tokenizer):
         owner, tokenizer = str(train[0].folder), train[0].tokenizer
     for prepared in (*train, *valid):
+        prepared.require_task(config.task)
         prepared.require_tokenizer(tokenizer, owner)
     folders = {"train": [str(p.folder) for p in train], "valid": [str(p.folder) for p in valid]}
 
@@ -78,11 +92,29 @@ def establish(job: Job) -> Folders:
     return folders
 
 
-def _inherit(job: Job, start: Config) -> Config:
+def _require_fitting(job: Job, start: Description) -> None:
+    ours, theirs = TASKS[job.config.task].family, TASKS[start.config.task].family
+    if ours != theirs:
+        raise UserError(
+            f"the task {job.config.task} needs a model of the {ours} kind, but {job.init} is of the {theirs} kind.\n"
+            "Choose another --init, or a preset that suits this one."
+        )
+    if start.tokenizer.source and job.config.task not in PAIRED:
+        raise UserError(
+            f"{job.init} has two vocabularies, which only {' and '.join(PAIRED)} can use."
+        )
+
+
+def _inherit(job: Job, start: Description) -> Config:
     """The job's config with the architecture of the model that it starts from."""
-    ours, theirs = values.as_flat(job.config), values.as_flat(start)
+    ours, theirs = values.as_flat(job.config), values.as_flat(start.config)
     fixed = [key for key in ours if key.startswith("model.") and key not in _OWN_MODEL_KEYS]
-    changed = [key for key in fixed if ours[key] != theirs[key]]
+    own_parts = job.chosen.intersection(_PART_KEYS) | (
+        {_PART_KEYS[0]} if start.config.task not in PAIRED else set()
+    )
+    if start.facts.get("pooling_is_open"):
+        own_parts |= {"model.pooling"}
+    changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
     for key in job.chosen.intersection(changed):
         hint = " To train on shorter rows, set batch.length." if key == "model.context" else ""
         raise UserError(
@@ -95,8 +127,8 @@ def _inherit(job: Job, start: Config) -> Config:
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
     if "batch.length" not in job.chosen:
         # Rows stay as long as the config planned them, if the model and the budget allow.
-        length = min(job.config.row_length, start.model.context, job.config.batch.tokens)
-        inherited["batch.length"] = 0 if length == start.model.context else length
+        length = min(job.config.row_length, start.config.model.context, job.config.batch.tokens)
+        inherited["batch.length"] = 0 if length == start.config.model.context else length
     return values.update(job.config, inherited)
 
 
@@ -111,6 +143,7 @@ def _prepare_data(
 
     train, valid = open_if_prepared(job.data), open_if_prepared(job.valid)
     for prepared in train:
+        prepared.require_task(config.task)
         _require_settings_hold(job, prepared)
     if not train:
         raw = request(job.data or _builtin_text(job), **({"valid_fraction": 0} if valid else {}))
@@ -127,7 +160,9 @@ def _prepare_data(
 def _require_settings_hold(job: Job, prepared: Prepared) -> None:
     """A setting for raw files cannot act on data that is prepared already."""
     separator, facts = job.config.data.separator, prepared.manifest["facts"]
-    if separator not in ("", prepared.manifest["settings"]["separator"]) and not facts["prompted"]:
+    if separator not in ("", prepared.manifest["settings"]["separator"]) and not facts.get(
+        "prompted"
+    ):
         console.notice(
             f'{prepared.folder} is taken as plain documents. If its lines are "question '
             f"{separator} answer\", prepare it again with --config.data.separator='{separator}'."
@@ -137,7 +172,9 @@ def _require_settings_hold(job: Job, prepared: Prepared) -> None:
             continue
         if name == "tokenizer" and value not in TRAINED_KINDS:
             prepared.require_tokenizer(open_tokenizer(value), value)
-        elif prepared.manifest["settings"].get(name) != value:
+        elif prepared.manifest["settings"].get(name) != value and not (
+            job.valid and name in _READING
+        ):
             raise UserError(
                 f"data.{name}={value!r} cannot apply: {prepared.folder} is prepared already.\n"
                 "Leave it out, or give the raw files."

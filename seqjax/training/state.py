@@ -1,6 +1,5 @@
 """The training state, and where each of its arrays lies."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,15 +63,15 @@ def placed_state(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh
     return State(params, jax.tree.map_with_path(follow_parameter, moments))
 
 
-def new_params(
-    task: Task, placed: Params, read_start: Callable[[Params], Params] | None = None
-) -> Params:
+def new_params(task: Task, placed: Params, inherited: dict[str, jax.Array] | None = None) -> Params:
     """Made in place on the devices, with the same values on any mesh.
 
-    `read_start` supplies a trained model's parameters, and then only adapters are new.
+    `inherited` holds, by dotted name, the parameters that a trained model supplies.
     """
-    flat = flatten_dict(placed, sep=".")
-    fresh = {name: leaf for name, leaf in flat.items() if not read_start or lora.is_adapter(name)}
+    inherited = inherited or {}
+    fresh = {
+        name: leaf for name, leaf in flatten_dict(placed, sep=".").items() if name not in inherited
+    }
 
     def init(seed: jax.Array) -> dict[str, jax.Array]:
         boxed = flatten_dict(task.init(jax.random.key(seed)), sep=".")
@@ -81,8 +80,7 @@ def new_params(
     made = (
         jax.jit(init, out_shardings=shardings(fresh))(np.uint32(task.config.seed)) if fresh else {}
     )
-    kept = unflatten_dict({name: leaf for name, leaf in flat.items() if name not in fresh}, sep=".")
-    return with_trainable(read_start(kept) if read_start else {}, made)
+    return unflatten_dict(inherited | made, sep=".")
 
 
 def new_state(params: Params, optimizer: optax.GradientTransformation, placed: State) -> State:

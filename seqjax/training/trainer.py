@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 from seqjax.data.loader import DeviceBatch, abstract_batch
 from seqjax.data.plans import Batches, Shape
 from seqjax.errors import UserError
+from seqjax.parallel import hosts
 from seqjax.parallel.devices import memory_bytes
 from seqjax.parallel.layout import BatchLayout, fewest_micro_batches
 from seqjax.parallel.mesh import replicated, shard_count
@@ -20,6 +22,7 @@ from seqjax.training.optimizers import build_optimizer
 from seqjax.training.state import State, placed_state
 from seqjax.training.step import Dials, Outcome, build_step, jit_step
 
+_COMPILERS = 2
 _DIAL_TYPES = Dials(np.uint32, np.uint32, np.float32)
 
 
@@ -33,7 +36,7 @@ class Trainer:
             batches.plan.shapes, shard_count(mesh, "batch"), batch.device_tokens
         )
         self.layout = BatchLayout(mesh, accumulate)
-        self.optimizer = build_optimizer(task.config.optimizer)
+        self.optimizer = build_optimizer(task.config.optimizer, task.kernels)
         self.placed = placed_state(task, self.optimizer, mesh)
         self.jitted = jit_step(build_step(task, self.optimizer, mesh), self.placed, mesh)
         self._programs: dict[Any, Any] = {}
@@ -41,29 +44,63 @@ class Trainer:
     @property
     def steps(self) -> int:
         length = self.task.config.train
-        return length.steps or math.ceil(length.epochs * self.batches.plan.epoch_steps)
+        return length.steps or max(
+            math.ceil(length.epochs * self.batches.plan.epoch_steps), length.min_steps
+        )
+
+    @property
+    def eval_every(self) -> int:
+        length = self.task.config.train
+        return length.eval_every or -(-self.steps // length.validations)
+
+    def has_stalled(self, step: int, best_step: int) -> bool:
+        """Whether train.patience validations have passed without a new best."""
+        patience = self.task.config.train.patience
+        return bool(patience and best_step) and step - best_step >= patience * self.eval_every
 
     def abstract_arguments(self, shape: Shape) -> tuple[State, Any, Dials]:
         dials = (jax.ShapeDtypeStruct((), t, sharding=replicated(self.mesh)) for t in _DIAL_TYPES)
         return self.placed, abstract_batch(self.batches, shape, self.layout), Dials(*dials)
 
-    def compile(self, shape: Shape) -> Any:
-        arguments = self.abstract_arguments(shape)
+    def lower(self, shape: Shape) -> Any:
         with jax.set_mesh(self.mesh):
-            program = self.jitted.lower(*arguments).compile()
-        self._programs[_shapes(arguments[1])] = program
+            return self.jitted.lower(*self.abstract_arguments(shape))
+
+    def compile(self, shape: Shape, lowered: Any = None) -> Any:
+        program = (lowered or self.lower(shape)).compile()
+        self._programs[_shapes(self.abstract_arguments(shape)[1])] = program
         return program
 
-    def compile_all(self) -> None:
-        """Refuses a step that cannot fit: on a CPU, the system would kill it without a word."""
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Compiles the step for every shape, while the caller makes the state.
+
+        It refuses a step that cannot fit: on a CPU, the system would kill it without a word.
+        """
+        leaves = jax.tree.leaves(self.placed)
+        self._require_room(
+            sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+        )
+        # Hosts may tune kernels together while they compile, so there the order must be the same.
+        pool = ThreadPoolExecutor(_COMPILERS if hosts.is_alone() else 1)
+        try:
+            programs = [
+                pool.submit(self.compile, shape, self.lower(shape))
+                for shape in self.batches.plan.shapes
+            ]
+            if not hosts.is_alone():
+                wait(programs)
+            yield
+            self._require_room(max(program_bytes(program.result()) for program in programs))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _require_room(self, needed: int) -> None:
         available = memory_bytes(self.mesh.local_devices[0])
-        for shape in self.batches.plan.shapes:
-            needed = program_bytes(self.compile(shape))
-            if available and needed > available:
-                raise self._out_of_memory(
-                    f"an update needs {needed / 2**30:.1f} GiB per device, and there are "
-                    f"{available / 2**30:.1f}"
-                )
+        if available and needed > available:
+            raise self._out_of_memory(
+                f"an update needs {needed / 2**30:.1f} GiB per device or more, and there are {available / 2**30:.1f}"
+            )
 
     def update(
         self, state: State, batch: DeviceBatch, step: int, rate: float

@@ -22,7 +22,7 @@ def test_each_example_comes_once_per_epoch_within_the_budget(lengths, budget, mo
     plan = BucketPlan(np.arange(len(lengths)), lengths, budget, 50, most, seed=0)
     batches = epoch(plan, number)
     assert sorted(np.concatenate([items for items, _ in batches])) == list(range(len(lengths)))
-    for items, (rows, length) in batches:
+    for items, (rows, length, _) in batches:
         assert 0 < len(items) <= rows and rows * length <= budget and lengths[items].max() <= length
     assert {shape for _, shape in batches} == set(plan.shapes) and len(plan.shapes) <= most
 
@@ -35,6 +35,29 @@ def test_no_other_bounds_need_fewer_batches(lengths):
 
     others = [[*lower, 50] for lower in itertools.combinations(range(8, 50, 8), 2)]
     assert batches(choose_bounds(lengths, 100, 50, 3)) <= min(map(batches, others))
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=80).map(
+        np.array
+    ),
+    st.integers(100, 400),
+    st.integers(1, 4),
+)
+def test_each_pair_comes_once_per_epoch_in_a_box_that_holds_it(lengths, budget, most):
+    plan = BucketPlan(np.arange(len(lengths)), lengths, budget, 50, most, seed=0)
+    batches = epoch(plan, 1)
+    assert sorted(np.concatenate([items for items, _ in batches])) == list(range(len(lengths)))
+    for items, (rows, length, source) in batches:
+        assert 0 < len(items) <= rows and rows * length <= budget
+        assert (lengths[items] <= (source, length - source)).all()
+    assert len(plan.shapes) <= most
+
+
+def test_boxes_follow_lopsided_pairs():
+    lengths = np.array([(4, 36)] * 500 + [(36, 4)] * 500)
+    plan = BucketPlan(np.arange(1000), lengths, 400, 50, 8, seed=0)
+    assert plan.real_share == 1 and set(plan.shapes) == {Shape(10, 40, 4), Shape(10, 40, 36)}
 
 
 def test_each_epoch_has_new_batches_and_can_be_entered_anywhere():

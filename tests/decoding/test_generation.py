@@ -4,19 +4,21 @@ import numpy as np
 import pytest
 
 from seqjax.config.schema import MeshConfig
-from seqjax.decoding.generation import Generation
+from seqjax.decoding.generation import Generation, Prompts
 from seqjax.decoding.sampling import Sampling, choose
+from seqjax.decoding.stepper import Stepper
 from seqjax.errors import UserError
 from seqjax.parallel.mesh import build_mesh
-from seqjax.tasks.lm_generation import GPTStepper
 from tests.support import MODERN, make_task, random_params
 
 GREEDY = Sampling(temperature=0)
 
 
 def generate(task, params, prompts, count, sampling=GREEDY):
-    stepper = GPTStepper(task.model, params, build_mesh(MeshConfig()))
-    generation = Generation(stepper, prompts, count, sampling, 0, range(len(prompts)))
+    stepper = Stepper(task.model, params, build_mesh(MeshConfig()), task.config.model.context)
+    # The least room that holds the prompts, so that the cache has to grow.
+    batch = Prompts(prompts, [count] * len(prompts), max(map(len, prompts)))
+    generation = Generation(stepper, batch, sampling, 0, range(len(prompts)))
     while generation.active:
         generation.step()
     return generation.rows

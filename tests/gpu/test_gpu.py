@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import seqjax
-from seqjax.ops.attention import causal_attention
+from seqjax.ops.attention import attention
 from seqjax.ops.kernels import Kernels
 from tests.support import TINY, assert_close, before_update, logged, normal, with_gradients
 
@@ -17,10 +17,24 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a 
 def test_cudnn_matches_plain_attention_forward_and_backward(length, key_heads):
     inputs = normal((2, length, 4, 64), *[(2, length, key_heads, 64)] * 2)
     fused = with_gradients(
-        lambda *x: causal_attention(*x, Kernels("gpu", "bfloat16", "cudnn")), inputs
+        lambda *x: attention(*x, None, Kernels("gpu", "bfloat16", "cudnn")), inputs
     )
-    plain = with_gradients(lambda *x: causal_attention(*x, Kernels("gpu")), inputs)
+    plain = with_gradients(lambda *x: attention(*x, None, Kernels("gpu")), inputs)
     assert_close(fused, plain, 3e-2)
+
+
+@pytest.mark.parametrize(("length", "keys"), [(64, 64), (17, 23)])
+def test_cudnn_hides_padding_as_plain_attention_does(length, keys):
+    inputs, lengths = (
+        normal((3, length, 4, 64), *[(3, keys, 4, 64)] * 2),
+        jax.numpy.array([keys, 5, 0]),
+    )
+    fused = with_gradients(
+        lambda *x: attention(*x, lengths, Kernels("gpu", "bfloat16", "cudnn")), inputs
+    )
+    assert_close(
+        fused, with_gradients(lambda *x: attention(*x, lengths, Kernels("gpu")), inputs), 3e-2
+    )
 
 
 def test_a_short_run_learns_and_resumes(corpus, tmp_path, monkeypatch, capsys):

@@ -1,3 +1,4 @@
+import functools
 import types
 
 import jax
@@ -5,51 +6,87 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from seqjax.config.loading import load_config
 from seqjax.config.schema import MeshConfig
 from seqjax.errors import UserError
 from seqjax.ops import cross_entropy
-from seqjax.ops.attention import causal_attention
+from seqjax.ops.attention import attention
+from seqjax.ops.dropout import dropout
 from seqjax.ops.kernels import Kernels, choose_kernels
-from seqjax.ops.products import product
+from seqjax.ops.products import few_rows, product
 from seqjax.parallel.mesh import build_mesh
 from tests.support import assert_close, normal, with_gradients
 
 
-def test_plain_attention_matches_jax_with_grouped_heads():
-    inputs = normal((2, 9, 4, 8), (2, 9, 2, 8), (2, 9, 2, 8))
-    ours = with_gradients(lambda *x: causal_attention(*x, Kernels()), inputs)
-    theirs = with_gradients(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True), inputs)
+@pytest.mark.parametrize(
+    ("length", "keys", "lengths"), [(9, 9, None), (300, 300, None), (5, 9, [9, 3])]
+)
+@pytest.mark.parametrize(
+    "dropout", [None, lambda weights: weights], ids=["own gradient", "autodiff"]
+)
+def test_plain_attention_matches_jax_with_grouped_heads(length, keys, lengths, dropout):
+    inputs, lengths = (
+        normal((2, length, 4, 8), *[(2, keys, 2, 8)] * 2),
+        lengths and jnp.array(lengths),
+    )
+    mask = {"is_causal": lengths is None, "key_value_seq_lengths": lengths}
+    ours = with_gradients(lambda *x: attention(*x, lengths, Kernels(), dropout), inputs)
+    theirs = with_gradients(lambda *x: jax.nn.dot_product_attention(*x, **mask), inputs)
     assert_close(ours, theirs, 1e-5)
 
 
-@pytest.mark.parametrize(("length", "key_heads", "devices"), [(256, 2, 1), (100, 2, 4)])
-def test_splash_matches_plain_attention(use_devices, length, key_heads, devices):
-    inputs = normal((2, length, 4, 64), *[(2, length, key_heads, 64)] * 2)
-    plain = with_gradients(lambda *x: causal_attention(*x, Kernels()), inputs)
+@pytest.mark.parametrize(
+    ("length", "keys", "lengths", "devices"),
+    [(256, 256, None, 1), (150, 150, None, 4), (40, 150, [150, 7], 4)],
+)
+def test_splash_matches_plain_attention(use_devices, length, keys, lengths, devices):
+    inputs, lengths = (
+        normal((2, length, 4, 64), *[(2, keys, 2, 64)] * 2),
+        lengths and jnp.array(lengths),
+    )
+    plain = with_gradients(lambda *x: attention(*x, lengths, Kernels()), inputs)
     use_devices(devices)
     with jax.set_mesh(build_mesh(MeshConfig(tensor=min(devices, 2)))):
         splash = with_gradients(
-            lambda *x: causal_attention(*x, Kernels(attention="splash")), inputs
+            lambda *x: attention(*x, lengths, Kernels(attention="splash")), inputs
         )
     assert_close(splash, plain, 1e-4)
 
 
-@pytest.mark.parametrize("chunk", [1, 10, 1000])
-def test_the_chunked_loss_matches_optax_and_ignores_padding_rows(chunk):
+def test_dropout_keeps_its_share_and_no_mask_resembles_another():
+    masks = np.array(
+        [dropout(jnp.ones((64, 16, 64)), 0.25, jax.random.key(seed)) for seed in (0, 1)]
+    )
+    assert set(np.unique(masks)) == {0, np.float32(1 / 0.75)} and masks.mean() == pytest.approx(
+        1, abs=0.01
+    )
+    for axis in range(masks.ndim):
+        slices = np.moveaxis(masks, axis, 0).reshape(masks.shape[axis], -1)
+        assert abs(np.corrcoef(slices) - np.eye(len(slices))).max() < 0.1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("chunk", [1, 1000])
+def test_the_chunked_loss_matches_optax_and_ignores_padding_rows(chunk, smoothing, platform):
     hidden, table = normal((3, 7, 8), (16, 8))
     table = table.at[11:].multiply(100)
     rng = np.random.default_rng(0)
     targets, weights = rng.integers(11, size=(3, 7)), rng.integers(2, size=(3, 7)).astype("float32")
-    kernels = Kernels(loss_chunk=chunk)
+    kernels = Kernels(platform, loss_chunk=chunk)
 
     def chunked(hidden, table):
-        return cross_entropy.summed_loss(hidden, table, targets, weights, 11, kernels)
+        return cross_entropy.summed_loss(
+            hidden, table, targets, weights, cross_entropy.Output(11, kernels, smoothing)
+        )
 
     def whole(hidden, table):
         logits = hidden @ table[:11].T
-        return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
+        wanted = np.where(np.eye(11)[targets], 1 - smoothing, smoothing / 10)
+        return (optax.softmax_cross_entropy(logits, wanted) * weights).sum()
 
     inputs = (hidden, table)
     assert_close(with_gradients(chunked, inputs), with_gradients(whole, inputs), 1e-5)
@@ -65,8 +102,35 @@ def test_bfloat16_products_differ_by_rounding_alone(platform):
     assert not np.array_equal(narrow[0], exact[0])
 
 
+@settings(max_examples=25)
+@given(
+    st.lists(st.sampled_from([1, 2, 5, 48]), min_size=4, max_size=4),
+    st.sampled_from(["float32", "bfloat16"]),
+)
+def test_the_cpu_s_products_run_at_any_size(sizes, precision):
+    """XLA has no fallback for a bfloat16 product that it rearranges after choosing its kernel."""
+    (b, t, i, o), kernels = sizes, Kernels(precision=precision)
+
+    def products(times, few, x, w):
+        batched = times("bti,bio->bto", x, w).swapaxes(0, 2)
+        return (
+            batched + times("ti,io->to", x[0], w[0]).T[..., None] + few(x[0], w[0].T).T[..., None]
+        )
+
+    ours = (
+        functools.partial(product, kernels=kernels),
+        lambda *x: few_rows(*jax.lax.stop_gradient(x), kernels),
+    )
+    plain = jnp.einsum, lambda x, rows: jax.lax.stop_gradient(x @ rows.T)
+    found = [
+        with_gradients(functools.partial(products, *way), normal((b, t, i), (b, i, o)))
+        for way in (ours, plain)
+    ]
+    assert_close(*found, 5e-2 if precision == "bfloat16" else 1e-5)
+
+
 @pytest.mark.parametrize(
-    ("platform", "capability", "settings", "expected"),
+    ("platform", "capability", "keys", "expected"),
     [
         ("gpu", "9.0", {}, "bfloat16 products, cudnn attention"),
         ("tpu", "", {}, "bfloat16 products, splash attention"),
@@ -75,9 +139,9 @@ def test_bfloat16_products_differ_by_rounding_alone(platform):
         ("tpu", "", {"model.attention_dropout": 0.1}, "(splash has no attention dropout)"),
     ],
 )
-def test_the_choice_of_kernel_is_told(platform, capability, settings, expected):
+def test_the_choice_of_kernel_is_told(platform, capability, keys, expected):
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    assert expected in choose_kernels(load_config("gpt2-124m", settings), device).describe()
+    assert expected in choose_kernels(load_config("gpt2-124m", keys), device).describe()
 
 
 def test_a_kernel_that_was_asked_for_is_never_swapped():

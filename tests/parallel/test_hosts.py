@@ -3,50 +3,13 @@
 import json
 import resource
 import signal
-import socket
 
 import pytest
 
 import seqjax
-from tests.support import TINY, flags, kept_steps, lines_in, logged, start, wait_for
+from tests.support import TINY, ends, flags, kept_steps, lines_in, logged, wait_for
 
 SETTINGS = TINY | {"train.steps": 120, "optimizer.learning_rate": 1e-3}
-
-
-@pytest.fixture
-def job():
-    """Starts a process for each list of arguments. Any that outlive the test are ended."""
-    started = []
-
-    def launch(*commands, processes=None, devices=1, join_seconds=120):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        env = {
-            "SEQJAX_COORDINATOR": address,
-            "SEQJAX_PROCESSES": str(processes or len(commands)),
-            "SEQJAX_JOIN_SECONDS": str(join_seconds),
-            "JAX_NUM_CPU_DEVICES": str(devices),
-        }
-        ours = [
-            start(*command, env=env | {"SEQJAX_PROCESS_ID": str(number)})
-            for number, command in enumerate(commands)
-            if command
-        ]
-        started.extend(ours)
-        return ours
-
-    yield launch
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-def ends(processes):
-    """The statuses, outputs and error outputs."""
-    results = [(*process.communicate(timeout=400), process.returncode) for process in processes]
-    outputs, errors, statuses = zip(*results, strict=True)
-    return list(statuses), outputs, errors
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import signal
 
@@ -17,10 +18,13 @@ from tests.support import (
     TINY,
     assert_close,
     before_update,
+    ends,
+    flags,
     kept_steps,
     logged,
     saved_arrays,
     sentences,
+    start,
     write_corpus,
 )
 
@@ -224,3 +228,33 @@ def test_a_stop_does_not_wait_for_a_validation(train, tmp_path, monkeypatch):
     with pytest.raises(seqjax.Preempted):
         train(settings={"train.eval_every": 5})
     assert kept_steps(tmp_path / "run") == [5] and not logged(tmp_path / "run", "valid_loss")
+
+
+def test_a_profile_says_where_the_time_goes_and_leaves_a_trace(corpus, empty_config, tmp_path, cli):
+    status, _, said = cli(
+        "train", empty_config, "--data", corpus, "--out", tmp_path, "--profile", *flags(TINY)
+    )
+    shares = dict(re.findall(r"^([a-z ]+?) +[\d.]+ s +([\d.]+)%$", said, re.MULTILINE))
+    assert status == 0 and {"waiting for data", "computing", "evaluating", "saving"} < shares.keys()
+    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5)
+    assert list(tmp_path.glob("profile/**/perfetto_trace.json.gz"))
+
+
+def test_a_resumed_run_compiles_nothing_anew(corpus, empty_config, tmp_path):
+    def cached_after(steps):
+        command = [
+            "train",
+            empty_config,
+            "--data",
+            corpus,
+            "--out",
+            tmp_path / "run",
+            *flags(TINY | {"train.steps": steps}),
+        ]
+        assert ends([start(*command, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")})])[
+            0
+        ] == [0]
+        return {path.name for path in (tmp_path / "cache").glob("*-cache")}
+
+    first = cached_after(2)
+    assert any(name.startswith("jit_step") for name in first) and cached_after(4) == first

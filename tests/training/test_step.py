@@ -3,11 +3,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from seqjax.config.schema import OptimizerConfig
 from seqjax.data.loader import load
 from seqjax.errors import UserError
+from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import build_mesh
 from seqjax.training.optimizers import build_optimizer
 from seqjax.training.schedules import learning_rate
@@ -35,7 +37,7 @@ def test_a_token_counts_the_same_in_any_micro_batch():
 def test_accumulation_gives_the_gradient_of_the_unsplit_batch():
     task = make_task()
     batches, params = task.stand_in_batches(), random_params(task)
-    rows = batches.fill(batches.plan[0].items, 16)
+    rows = batches.fill(batches.plan[0].items, batches.plan.shapes[0])
     rows["weights"] *= np.arange(16) < np.array([[1], [0], [16], [16], [0], [0], [5], [9]])
 
     def cut_into(count):
@@ -49,7 +51,7 @@ def test_accumulation_gives_the_gradient_of_the_unsplit_batch():
 
 def test_a_non_finite_update_changes_nothing_and_the_next_one_works():
     trainer = make_trainer({"batch.accumulate": 2})
-    trainer.compile_all()
+    trainer.compile(trainer.batches.plan.shapes[0])
     state = new_state(
         new_params(trainer.task, trainer.placed.params), trainer.optimizer, trainer.placed
     )
@@ -98,7 +100,9 @@ def test_what_does_not_divide_says_what_would(use_devices, devices, settings, me
         make_trainer(settings)
 
 
-@pytest.mark.parametrize("mesh", [{"mesh.fsdp": 2, "mesh.tensor": 2}, {}])
+@pytest.mark.parametrize(
+    "mesh", [{"mesh.fsdp": 2, "mesh.tensor": 2}, {}, {"task": "seq2seq", "mesh.fsdp": 2}]
+)
 def test_the_sharded_step_lowers_for_tpu_with_splash(use_devices, mesh):
     use_devices(8)
     settings = {
@@ -125,12 +129,27 @@ def test_muon_orthogonalises_each_layer_and_decay_spares_norms():
     names = ("blocks.mlp.up.kernel", "blocks.mlp_norm.scale")
     grads = dict(zip(names, normal((2, 16, 64), (2, 16)), strict=True))
     grads[names[0]] *= jnp.array([1, 100])[:, None, None]
-    optimizer = build_optimizer(OptimizerConfig(name="muon", weight_decay=0.5))
+    optimizer = build_optimizer(OptimizerConfig(name="muon", weight_decay=0.5), Kernels())
     params = jax.tree.map(jnp.ones_like, grads)
     updates, _ = optimizer.update(grads, optimizer.init(params), params)
     singular_values = np.linalg.svd(updates[names[0]] + 0.5, compute_uv=False) / (0.2 * 8)
     assert singular_values.min() > 0.6 and singular_values.max() < 1.25
     assert_close(updates[names[1]], -jnp.sign(grads[names[1]]), 1e-2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 48, 16)])
+def test_our_muon_is_optax_s(shape, precision, tolerance):
+    (grad,), name = normal(shape), "blocks.mlp.up.kernel"
+    config = OptimizerConfig(name="muon", weight_decay=0, clip_norm=0)
+    ours, grads = build_optimizer(config, Kernels(precision=precision)), {name: grad}
+    theirs = optax.contrib.scale_by_muon()
+    expected = [
+        theirs.update(layer, theirs.init(layer))[0] * -0.2 * max(shape) ** 0.5 for layer in grad
+    ]
+    assert_close(
+        jax.jit(ours.update)(grads, ours.init(grads), grads)[0], [jnp.stack(expected)], tolerance
+    )
 
 
 @pytest.mark.parametrize(

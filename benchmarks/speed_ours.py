@@ -1,0 +1,58 @@
+"""The seqjax side of speed.py."""
+
+import json
+import sys
+from typing import Any
+
+import jax
+from contest import serve
+from step_speed import training
+
+import seqjax
+from seqjax import console
+from seqjax.config.loading import load_config
+from seqjax.config.schema import Config
+from seqjax.ops.kernels import choose_kernels
+from seqjax.ops.products import product
+
+
+def facts() -> dict[str, Any]:
+    on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"jax": jax.__version__} | ({"peak_mib": on_device >> 20} if on_device else {})
+
+
+def train(job: dict[str, Any]) -> None:
+    tokens = job["rows"] * job["context"]
+    model = {key: job[key] for key in ("layers", "width", "heads", "context")}
+    settings = {"model": model, "batch": {"tokens": tokens, "accumulate": 1}}
+    with training(load_config(settings, {}), job["vocab"]) as (update, step):
+        serve(update, lambda: facts() | step)
+
+
+def multiply(job: dict[str, Any]) -> None:
+    """The machine's matrix-product rate, in FLOP/s."""
+    kernels = choose_kernels(Config(), jax.devices()[0])
+    square = jax.random.normal(jax.random.key(0), (job["size"], job["size"]), kernels.dtype)
+    squared = jax.jit(lambda x: product("ti,io->to", x, x, kernels))
+
+    def work() -> int:
+        jax.block_until_ready([squared(square) for _ in range(4)])
+        return 4 * 2 * job["size"] ** 3
+
+    serve(work)
+
+
+def decode(job: dict[str, Any]) -> None:
+    model = seqjax.load(job["model"], overrides={"precision.compute": job["precision"]})
+    console.mute()
+
+    def work() -> int:
+        # GPT-2 does not end a text of this prompt so soon, as speed.py checks.
+        texts = model.predict([job["prompt"]] * job["rows"], max_new_tokens=job["new_tokens"])
+        return len(texts) * job["new_tokens"]
+
+    serve(work, facts)
+
+
+if __name__ == "__main__":
+    {"train": train, "multiply": multiply, "decode": decode}[sys.argv[1]](json.loads(sys.argv[2]))

@@ -1,0 +1,86 @@
+"""Choosing the row lengths of buckets from the data."""
+
+import numpy as np
+
+_MOST_CANDIDATES = 128
+_MOST_PER_SIDE = 40
+_FINE_UP_TO = 40
+
+
+def _candidates(lengths: np.ndarray, longest: int, most: int) -> np.ndarray:
+    """Row lengths worth trying, with the largest needed. Short rows cannot afford multiples of 8."""
+    found = np.flatnonzero(np.bincount(lengths))
+    rounded = np.unique(np.minimum(found + -found % 8 * (found > _FINE_UP_TO), longest))
+    if len(rounded) <= most:
+        return rounded
+    spaced = np.rint(np.geomspace(rounded[0], rounded[-1], most))
+    return np.unique(rounded[np.searchsorted(rounded, spaced)])
+
+
+def choose_bounds(lengths: np.ndarray, budget: int, longest: int, most: int) -> list[int]:
+    """At most `most` row lengths, chosen so that an epoch takes the fewest batches."""
+    candidates = _candidates(lengths, longest, _MOST_CANDIDATES)
+    # The examples no longer than each candidate.
+    up_to = np.cumsum(np.bincount(np.searchsorted(candidates, lengths))).tolist()
+
+    def batches(examples: int, bound: int) -> int:
+        return -(-examples // (budget // bound))
+
+    # best[j] covers the examples up to candidate j: (batches, number of bounds, bounds).
+    alone = [
+        (batches(n, bound), 1, [bound]) for n, bound in zip(up_to, candidates.tolist(), strict=True)
+    ]
+    best = alone
+    for _ in range(most - 1):
+        best = [
+            min(
+                [
+                    (cost + batches(up_to[j] - up_to[i], top[0]), count + 1, bounds + top)
+                    for i, (cost, count, bounds) in enumerate(best[:j])
+                ]
+                + [alone[j]]
+            )
+            for j, (_, _, top) in enumerate(alone)
+        ]
+    return best[-1][2]
+
+
+def choose_boxes(
+    lengths: np.ndarray, budget: int, longest: int, most: int
+) -> tuple[np.ndarray, list[list[int]]]:
+    """Each pair's bucket, and at most `most` boxes (source length, target length) for them.
+
+    A pair goes to the smallest box that holds it. Boxes are added one by one, each the one that
+    saves most. After each, all are in turn swapped for the best there is, a few times over.
+    """
+    sides = [_candidates(side, longest, _MOST_PER_SIDE) for side in lengths.T]
+    grid = np.stack(np.meshgrid(*sides, indexing="ij"), -1).reshape(-1, 2)
+    sources, targets = (np.searchsorted(*both) for both in zip(sides, lengths.T, strict=True))
+    cells = sources * len(sides[1]) + targets
+    counts = np.bincount(cells, minlength=len(grid))
+    # cost[cell, box]: the share of a batch that one of the cell's pairs takes up in that box.
+    whole = 1 << 20
+    share = whole // (budget // grid.sum(1))
+    cost = np.where((grid[:, None] <= grid).all(-1), share, 1 << 30)
+    weighted = (cost * counts[:, None])[counts > 0]
+
+    def best_beside(others: list[int]) -> int:
+        so_far = weighted[:, others].min(1, initial=1 << 62)
+        return int(np.minimum(weighted, so_far[:, None]).sum(0).argmin())
+
+    def batches(boxes: list[int]) -> int:
+        filled = np.bincount(cost[:, boxes].argmin(1), counts, len(boxes)).astype(int)
+        return int((-(-filled // (budget // grid[boxes].sum(1)))).sum())
+
+    tried = [[len(grid) - 1]]
+    while len(tried) < most:
+        boxes = [*tried[-1], best_beside(tried[-1])]
+        for _ in range(4 * len(boxes)):
+            boxes = [*boxes[1:], best_beside(boxes[1:])]
+        tried.append(boxes)
+    # With little data, another box only adds a batch that is half empty.
+    holding = [boxes for boxes in tried if (cost[counts > 0][:, boxes].min(1) <= whole).all()]
+    chosen = np.array(sorted(min(holding, key=batches), key=lambda box: (grid[box].sum(), box)))
+    box_of_cell = chosen[cost[:, chosen].argmin(1)]
+    used = np.unique(box_of_cell[counts > 0])
+    return np.searchsorted(used, box_of_cell)[cells], grid[used].tolist()

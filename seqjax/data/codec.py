@@ -1,0 +1,52 @@
+"""A task's part in preparing data."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seqjax import files
+from seqjax.config.schema import DataConfig
+from seqjax.data.records import Facts, Record
+from seqjax.data.sources import Skipped
+from seqjax.data.survey import Survey
+from seqjax.data.tables import Columns
+from seqjax.text.tokenizer import Tokenizer
+
+
+class Located(NamedTuple):
+    train: Sequence[str]
+    valid: Sequence[str] = ()
+
+
+class Codec(abc.ABC):
+    remembered: tuple[str, ...] = ()
+    """The data.* settings that a trained model goes on reading files with."""
+
+    def locate(self, paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
+        """What `read` takes for the user's paths. A folder may bring its own validation files."""
+        files.require_existing(paths)
+        return Located(paths)
+
+    def input_columns(self, data: DataConfig) -> Sequence[Columns]:
+        """The columns that `predict` may take from a table."""
+        return [(data.columns or "text",)]
+
+    @abc.abstractmethod
+    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+        """The records of raw files, in an order that depends on nothing else."""
+
+    @abc.abstractmethod
+    def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
+        """Given the survey of "train", and that of "valid" if it has files of its own."""
+
+    @abc.abstractmethod
+    def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
+        """The columns to store, tokens first, each with one more than its largest value."""
+
+    @abc.abstractmethod
+    def encode(
+        self, records: Sequence[Record], tokenizer: Tokenizer, facts: Facts
+    ) -> dict[str, list[np.ndarray]]:
+        """For each column, one array per record."""

@@ -1,0 +1,138 @@
+"""From prompts to text: batching by length, stop strings, and text as soon as it is certain."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seqjax.decoding.beam import beam_search
+from seqjax.decoding.generation import Generation, Prompts, batch_rows
+from seqjax.decoding.options import Decoding
+from seqjax.decoding.stepper import Stepper, round_up
+from seqjax.text.tokenizer import Tokenizer
+
+_SHORT = 32  # Most sentences fit this many tokens, so a batch of them starts with no more room.
+
+
+class Order(NamedTuple):
+    """One text to write."""
+
+    prompt: list[int]
+    limit: int
+    """The most new tokens."""
+    source: Sequence[int] = ()
+
+
+class Written(NamedTuple):
+    text: str
+    """What follows the prompt."""
+    score: float | None = None
+    """From beam search: the log-probability, divided by the length penalty."""
+
+
+class TextWriter:
+    def __init__(self, stepper: Stepper, tokenizer: Tokenizer, batch_tokens: int):
+        self._stepper, self._tokenizer, self._budget = stepper, tokenizer, batch_tokens
+
+    def write(
+        self, orders: Mapping[int, Order], decoding: Decoding
+    ) -> Iterator[tuple[int, list[Written]]]:
+        """Each numbered order's text, or its n-best list, in batches of similar length."""
+        waiting = sorted(orders, key=lambda n: len(orders[n].source) + len(orders[n].prompt))
+        while waiting:
+            rows = self._rows_that_fit([orders[number] for number in waiting], decoding)
+            numbers, waiting = waiting[:rows], waiting[rows:]
+            batch = [orders[number] for number in numbers]
+            if decoding.beam.width > 1:
+                yield from zip(numbers, self._search(batch, decoding), strict=True)
+                continue
+            texts = [""] * len(numbers)
+            for row, piece in self.stream(batch, decoding, numbers):
+                texts[row] += piece
+            yield from zip(numbers, ([Written(text)] for text in texts), strict=True)
+
+    def stream(
+        self, orders: Sequence[Order], decoding: Decoding, row_numbers: Sequence[int]
+    ) -> Iterator[tuple[int, str]]:
+        """Yields a row and its next piece of text, as soon as that piece is certain."""
+        if decoding.beam.width > 1:
+            yield from enumerate(found[0].text for found in self._search(orders, decoding))
+            return
+        decode, end_id = self._tokenizer.decode, self._tokenizer.end_id
+        generation = Generation(
+            self._stepper,
+            self._prompts(orders),
+            decoding.sampling,
+            decoding.seed,
+            row_numbers,
+            end_id,
+        )
+        # A token's text can depend on what precedes it, so the prompt is decoded along with it.
+        starts = [len(decode(order.prompt)) for order in orders]
+        shown = [0] * len(orders)
+        while generation.active:
+            for row in generation.step():
+                text = decode(generation.rows[row])[starts[row] :]
+                if (kept := _before_stop(text, decoding.stop)) != text or generation.rows[row][
+                    -1
+                ] == end_id:
+                    generation.finish(row)
+                text = _settled(kept, decoding.stop) if row in generation.active else kept
+                if len(text) > shown[row]:
+                    yield row, text[shown[row] :]
+                    shown[row] = len(text)
+
+    def _search(self, orders: Sequence[Order], decoding: Decoding) -> Iterator[list[Written]]:
+        decode, penalty = self._tokenizer.decode, decoding.sampling.repetition_penalty
+        lists = beam_search(
+            self._stepper, self._prompts(orders), decoding.beam, self._tokenizer.end_id, penalty
+        )
+        for (prompt, *_), found in zip(orders, lists, strict=True):
+            texts = (decode(prompt + tokens)[len(decode(prompt)) :] for _, tokens in found)
+            yield [
+                Written(_before_stop(text, decoding.stop), h.score)
+                for text, h in zip(texts, found, strict=True)
+            ]
+
+    def _rows_that_fit(self, orders: Sequence[Order], decoding: Decoding) -> int:
+        """The largest of decoding's batch sizes for which the first orders fit the budget."""
+        rows = 1
+        while rows < len(orders):
+            more = batch_rows(rows + 1)
+            capacity, source = self._sizes(orders[:more])
+            # Only one path of a beam is read in whole. The others are just cached, which is cheap.
+            if more * max(capacity, source) * max(1, decoding.beam.width / 4) > self._budget:
+                break
+            rows = more
+        return rows
+
+    def _sizes(self, orders: Sequence[Order]) -> tuple[int, int]:
+        """The cache's first capacity, and the length that sources are padded to."""
+        context = self._stepper.context
+        if source := max(len(order.source) for order in orders):
+            needed = max(source, *(len(order.prompt) for order in orders))
+            return round_up(needed, _SHORT, context, factor=4), round_up(
+                source, _SHORT, context, factor=4
+            )
+        return round_up(max(len(order.prompt) + order.limit for order in orders), 64, context), 0
+
+    def _prompts(self, orders: Sequence[Order]) -> Prompts:
+        texts, limits, sources = zip(*orders, strict=True)
+        capacity, width = self._sizes(orders)
+        if not width:
+            return Prompts(texts, limits, capacity)
+        padded = np.array([[*source, *[0] * (width - len(source))] for source in sources], np.int32)
+        return Prompts(
+            texts, limits, capacity, (padded, np.array(list(map(len, sources)), np.int32))
+        )
+
+
+def _before_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def _settled(text: str, stops: Sequence[str]) -> str:
+    """Holds back an unfinished character, and what may yet become a stop string."""
+    text = text.rstrip("\ufffd")
+    begun = (n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+    return text[: len(text) - max(begun, default=0)]

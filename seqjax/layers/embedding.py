@@ -1,0 +1,47 @@
+"""From tokens to the first block's input. The tables belong to the model that calls these."""
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.layers.basic import Layer, Norm, padded_rows
+from seqjax.layers.positions import sinusoids
+from seqjax.parallel.mesh import constrain
+
+
+def token_table(owner: Layer, name: str, vocab_size: int, gives_logits: bool) -> jax.Array:
+    """[padded vocabulary, width]. `gives_logits` says whether it is the output layer too."""
+    model = owner.model
+    deviation = 1.0 if model.init == "fan_in" and not gives_logits else 0.02
+    if model.scale_embeddings:
+        deviation = model.width**-0.5
+    return owner.normal(name, deviation, vocab=padded_rows(vocab_size), width=model.width)
+
+
+def output_table(owner: Layer, vocab_size: int) -> None:
+    """Declares the output layer of a model whose token table is not one."""
+    deviation = 0.0 if owner.model.init == "fan_in" else 0.02
+    owner.normal("output_table", deviation, vocab=padded_rows(vocab_size), width=owner.model.width)
+
+
+def embed(
+    owner: Layer, vectors: jax.Array, positions: jax.Array, segments: jax.Array | None = None
+) -> jax.Array:
+    """Adds what says where each of the token vectors [batch, length, width] stands."""
+    model = owner.model
+    x = vectors.astype(jnp.float32) * (model.width**0.5 if model.scale_embeddings else 1)
+    is_large = model.scale_embeddings or (model.init == "fan_in" and not model.tie_embeddings)
+    deviation = 1.0 if is_large else 0.02
+    if model.positions == "learned":
+        x += owner.normal("position_table", deviation, positions=model.context, width=model.width)[
+            positions
+        ]
+    if model.positions == "sinusoidal":
+        x += sinusoids(positions, model.width)
+    if model.segments and segments is not None:
+        table = owner.normal(
+            "segment_table", deviation, positions=model.segments, width=model.width
+        )
+        x += table[jnp.minimum(segments, model.segments - 1)]
+    if model.embedding_norm:
+        x = owner.child(Norm, "embedding_norm")(x)
+    return constrain(owner.dropout(x, model.dropout), "batch", None, None)

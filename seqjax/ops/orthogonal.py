@@ -1,0 +1,26 @@
+"""Making matrices nearly orthogonal with products alone, for Muon."""
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.ops.kernels import Kernels
+from seqjax.ops.products import contract
+
+# Keller Jordan's quintic Newton-Schulz iteration. It raises small singular values fast, and
+# leaves them all between about 0.7 and 1.2 rather than at 1, which trains as well.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_ROUNDS = 5
+
+
+def orthogonalise(matrices: jax.Array, kernels: Kernels) -> jax.Array:
+    """[count, rows, columns], with the same singular vectors and singular values near 1."""
+    if matrices.shape[1] > matrices.shape[2]:  # The smaller of the two Gram matrices will do.
+        return orthogonalise(matrices.mT, kernels).mT
+
+    def one_round(_: int, x: jax.Array) -> jax.Array:
+        gram = contract("nik,njk->nij", x, x, kernels)
+        factor = _CUBIC * gram + _QUINTIC * contract("nik,njk->nij", gram, gram, kernels)
+        return _LINEAR * x + contract("nij,njk->nik", factor, x, kernels)
+
+    size = jnp.sqrt(jnp.square(matrices).sum((1, 2), keepdims=True))
+    return jax.lax.fori_loop(0, _ROUNDS, one_round, matrices / (size + 1e-8))

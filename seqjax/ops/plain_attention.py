@@ -1,0 +1,79 @@
+"""Attention as two products, under any mask and on any device."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.ops.kernels import Kernels
+from seqjax.ops.products import contract, product
+
+Dropout = Callable[[jax.Array], jax.Array]
+
+_HIDDEN = -1e30
+
+
+def plain_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    visible: jax.Array,
+    kernels: Kernels,
+    dropout: Dropout | None = None,
+) -> jax.Array:
+    """q is [batch, length, heads, size], and k and v are [batch, key heads, keys, size].
+
+    `visible` is [batch or 1, length or 1, keys].
+    """
+    batch, length, heads, size = q.shape
+    key_heads = k.shape[1]
+    # A group's query heads are stacked along the length, so that its keys are not repeated.
+    q = (q * size**-0.5).swapaxes(1, 2).reshape(batch, key_heads, -1, size)
+    if visible.shape[1] > 1:
+        visible = jnp.tile(visible, (1, heads // key_heads, 1))
+    if dropout is None:
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # The type of their gradients.
+        mixed = _attend(kernels, q, k, v, visible[:, None])
+    else:
+        scores = product("bhqd,bhkd->bhqk", q, k, kernels).astype(jnp.float32)
+        weights = dropout(jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN)))
+        mixed = product("bhqk,bhkd->bhqd", weights, v, kernels)
+    return mixed.reshape(batch, heads, length, size).swapaxes(1, 2)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(
+    kernels: Kernels, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
+) -> jax.Array:
+    """softmax(q kᵀ) v. The division and the backward sums are done on the small arrays."""
+    return _forward(kernels, q, k, v, visible)[0]
+
+
+def _forward(
+    kernels: Kernels, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    q, k, v = (x.astype(kernels.dtype) for x in (q, k, v))
+    scores = jnp.where(visible, contract("bhqd,bhkd->bhqk", q, k, kernels), _HIDDEN)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True)).astype(kernels.dtype)
+    total = weights.sum(-1, keepdims=True, dtype=jnp.float32)
+    mixed = contract("bhqk,bhkd->bhqd", weights, v, kernels) / total
+    return mixed, (q, k, v, weights, total, mixed)
+
+
+def _backward(
+    kernels: Kernels, saved: tuple[jax.Array, ...], grad: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    q, k, v, weights, total, mixed = saved
+    grad = (grad / total).astype(kernels.dtype)
+    expected = (grad * mixed).sum(-1, keepdims=True)
+    score_grad = weights * (contract("bhqd,bhkd->bhqk", grad, v, kernels) - expected)
+    return (
+        contract("bhqk,bhkd->bhqd", score_grad, k, kernels),
+        contract("bhqk,bhqd->bhkd", score_grad, q, kernels),
+        contract("bhqk,bhqd->bhkd", weights, grad, kernels),
+        None,
+    )
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,111 @@
+"""How the tasks that learn from examples store them.
+
+"tokens" holds each example's text, and "second" the other text of a pair. Both are bare: the ids
+that frame a text are added when it is read. "answer" holds what the model's output is compared
+with, as the UTF-8 bytes of a JSON object: "labels", and the exact "text" of a target.
+
+Its fact "labels" gives, for each label column, how often each label occurs in the training files.
+"""
+
+import abc
+import json
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from seqjax.config.schema import DataConfig
+from seqjax.data import corpora
+from seqjax.data.codec import Codec, Located
+from seqjax.data.records import Facts, Record
+from seqjax.data.sources import Skipped
+from seqjax.data.survey import Survey
+from seqjax.data.tables import Columns, Row
+from seqjax.errors import UserError
+from seqjax.text.tokenizer import Ids, Tokenizer, UnencodableText
+
+
+class ExampleCodec(Codec):
+    remembered: tuple[str, ...] = ("columns", "source_lang", "target_lang")
+    defaults: tuple[Columns, ...]
+    """The columns that a table may have, unless --columns names others."""
+
+    @abc.abstractmethod
+    def record(self, row: Row, data: DataConfig) -> Record: ...
+
+    def columns(self, data: DataConfig) -> Sequence[Columns]:
+        if not data.columns:
+            return self.defaults
+        given = tuple(name.strip() for name in data.columns.split(","))
+        if len(given) not in map(len, self.defaults) or len(set(given) - {""}) < len(given):
+            raise UserError(
+                f'--columns is "{data.columns}", but should name columns like "{",".join(self.defaults[0])}".'
+            )
+        return [given]
+
+    def locate(self, paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
+        return corpora.locate(paths, data, wants_valid)
+
+    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+        for row in corpora.read_rows(paths, data, self.columns(data), skipped):
+            record = self.record(row, data)
+            if record.labels and not any(values for _, values in record.labels):
+                skipped.add("rows without a label", record.where)
+            else:
+                yield record
+
+    def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
+        return label_facts(surveys["train"])
+
+    def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
+        return {
+            "tokens": (tokenizer.source or tokenizer).size,
+            "second": tokenizer.size,
+            "answer": 256,
+        }
+
+    def encode(
+        self, records: Sequence[Record], tokenizer: Tokenizer, facts: Facts
+    ) -> dict[str, list[np.ndarray]]:
+        places = [record.where for record in records]
+        firsts, seconds = zip(*((*record.texts, "")[:2] for record in records), strict=True)
+        return {
+            "tokens": encode(tokenizer.source or tokenizer, firsts, places),
+            "second": encode(tokenizer, seconds, places),
+            "answer": [answer_bytes(record) for record in records],
+        }
+
+
+def label_facts(survey: Survey) -> Facts:
+    columns = survey.labels.items()
+    return {
+        "labels": {
+            name: {label: seen[label].count for label in sorted(seen)} for name, seen in columns
+        }
+    }
+
+
+def answer_bytes(record: Record) -> np.ndarray:
+    answer: dict[str, object] = (
+        {"labels": [values for _, values in record.labels]} if record.labels else {}
+    )
+    if record.names[-1] == "target":
+        answer["text"] = record.texts[-1]
+    return np.frombuffer(json.dumps(answer, ensure_ascii=False).encode(), np.uint8)
+
+
+def encode(tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]) -> list[Ids]:
+    for text, where in zip(texts, places, strict=True):
+        try:
+            text.encode()  # Half a surrogate pair would crash a tokenizer.
+        except (UnicodeError, AttributeError) as error:
+            raise UserError(f"{where} is not text: {error}") from None
+    try:
+        return tokenizer.encode(texts)
+    except UnencodableText as error:
+        raise UserError(f"{places[error.index]}: {error}") from None
+
+
+def label_cell(name: str, cell: str) -> tuple[str, tuple[str, ...]]:
+    """A label column's part of a record."""
+    label = " ".join(cell.split())
+    return f"column {name}" if name.isdecimal() else name, (label,) if label else ()

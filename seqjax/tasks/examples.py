@@ -1,0 +1,141 @@
+"""Reading stored examples, and framing their ids for an encoder."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqjax import console
+from seqjax.config.schema import Config
+from seqjax.data.buckets import BucketPlan
+from seqjax.data.plans import Batches, Selection, Shape, SinglePass
+from seqjax.data.prepared import TOKEN_COLUMNS, Split
+from seqjax.errors import UserError
+from seqjax.tasks.task import Scope
+from seqjax.text.tokenizer import Ids, Tokenizer
+
+_SHOWN_TOKENS = 40
+
+
+class Examples:
+    def __init__(self, split: Split):
+        self._columns = {name: split.column(name) for name in split.limits}
+        self._bounds = {name: np.concatenate([[0], split.ends(name)]) for name in split.limits}
+
+    def __len__(self) -> int:
+        return len(self._bounds["tokens"]) - 1
+
+    def lengths(self, column: str) -> np.ndarray:
+        return np.diff(self._bounds[column])
+
+    def read(self, column: str, numbers: np.ndarray) -> list[Ids]:
+        bounds = self._bounds[column]
+        return list(
+            self._columns[column].read_many(bounds[numbers].tolist(), bounds[numbers + 1].tolist())
+        )
+
+    def answers(self, numbers: np.ndarray) -> list[dict[str, Any]]:
+        return [
+            json.loads(data.astype(np.uint8).tobytes()) for data in self.read("answer", numbers)
+        ]
+
+    def in_scope(self, scope: Scope) -> np.ndarray:
+        """The numbers of the examples to score."""
+        sizes = np.sum([self.lengths(c) for c in TOKEN_COLUMNS if c in self._columns], 0)[
+            : scope.limit
+        ]
+        if not 0 < scope.most_tokens < sizes.sum():
+            return np.arange(len(sizes))
+        count = -(-len(sizes) * scope.most_tokens // sizes.sum())
+        console.notice(
+            f"each validation reads {count:,} of the {len(sizes):,} held-out examples (train.eval_tokens)."
+        )
+        return np.linspace(0, len(sizes) - 1, count, dtype=int)
+
+
+def frame(tokenizer: Tokenizer, ids: Ids, longest: int) -> Ids:
+    """The ids as an encoder reads them, as in [CLS] ... [SEP], cut to `longest` in all."""
+    room = max(longest - frame_size(tokenizer), 0)
+    return np.array([*tokenizer.prefix, *ids[:room], tokenizer.end_id][-longest:], np.int32)
+
+
+def frame_size(tokenizer: Tokenizer) -> int:
+    return len(tokenizer.prefix) + 1
+
+
+def pad(
+    rows: Sequence[Sequence[Any] | np.ndarray], length: int, dtype: type = np.int32
+) -> np.ndarray:
+    padded: np.ndarray = np.zeros((len(rows), length), dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def sizes(rows: Sequence[Any]) -> np.ndarray:
+    return np.array([len(row) for row in rows], np.int32)
+
+
+def report_cut(lengths: np.ndarray, longest: int, places: Sequence[str] = ()) -> None:
+    """For evaluation and prediction, which leave no example out."""
+    if len(cut := np.flatnonzero(lengths > longest)):
+        first = f"; first: {places[cut[0]]}" if places else ""
+        console.notice(
+            f"{len(cut):,} text(s) are longer than the model's limit of {longest:,} tokens, and only their "
+            f"start is read (the longest has {lengths.max():,}{first})."
+        )
+
+
+def training_plan(
+    items: np.ndarray, lengths: np.ndarray, longest: int, config: Config
+) -> BucketPlan:
+    """`lengths` is [items] or [items, 2]. Those above `longest` are cut or dropped, as configured."""
+    batch, too_long = config.batch, (lengths.reshape(len(items), -1) > longest).any(1)
+    if too_long.any():
+        report = (
+            f"{too_long.sum():,} of {len(items):,} examples are longer than a row of {longest:,} tokens "
+            f"(the longest has {lengths.max():,}), and are {'cut' if batch.too_long == 'truncate' else 'dropped'}. "
+            "See batch.length and batch.too_long."
+        )
+        if batch.too_long == "drop":
+            items, lengths = items[~too_long], lengths[~too_long]
+        if not len(items):
+            raise UserError(report)
+        console.notice(report)
+    plan = BucketPlan(
+        items, np.minimum(lengths, longest), batch.tokens, longest, batch.buckets, config.seed
+    )
+    console.say(
+        f"buckets: {len(items):,} examples in {plan.epoch_steps:,} updates per epoch; "
+        f"{plan.real_share:.1%} of the token budget is real"
+    )
+    return plan
+
+
+def stand_in(shape: Shape, fill: Any) -> Batches:
+    """One batch, again and again."""
+    return Batches(Repeated([Selection(np.arange(shape.rows), shape)]), fill)
+
+
+class Repeated(SinglePass):
+    def __getitem__(self, step: int) -> Selection:
+        return super().__getitem__(0)
+
+
+def noise(items: np.ndarray, length: int, limit: int) -> list[Ids]:
+    return list(np.random.default_rng(0).integers(limit, size=(len(items), length)))
+
+
+def spelled(tokenizer: Tokenizer, ids: Ids) -> str:
+    tokens = " ".join(tokenizer.spell(int(token_id)) for token_id in ids[:_SHOWN_TOKENS])
+    return " ".join(tokens.split()) + " ..." * (len(ids) > _SHOWN_TOKENS)
+
+
+def warn_if_few(count: int, enough: int, pretrained: bool) -> None:
+    """`enough` is about what a model needs that starts from nothing."""
+    if count < (enough // 20 if pretrained else enough):
+        remedy = "" if pretrained else ", or start from a pretrained model with --init"
+        console.notice(
+            f"{count:,} examples are probably too few to learn this from. Add more{remedy}."
+        )

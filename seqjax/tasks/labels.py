@@ -1,0 +1,136 @@
+"""A model's labels: their ids, a loss for each label column, and what is wrong with them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax import console
+from seqjax.data.records import Facts
+from seqjax.errors import UserError
+
+Answers = Sequence[Mapping[str, Any]]
+
+_STAND_IN = {"label": {"no": 1, "yes": 1}}
+_SHOWN = 8
+
+
+class Labels:
+    """One head gives the logits of all columns, side by side. In a batch, 0 stands for no label."""
+
+    def __init__(self, facts: Facts):
+        self.counts: dict[str, dict[str, int]] = facts.get("labels") or _STAND_IN
+        self.names = {column: list(counts) for column, counts in self.counts.items()}
+        self.ids = {
+            c: {label: n for n, label in enumerate(names, 1)} for c, names in self.names.items()
+        }
+        self.size = sum(map(len, self.names.values()))
+
+    def split(self, logits: Any) -> Iterator[tuple[str, Any]]:
+        start = 0
+        for column, names in self.names.items():
+            yield column, logits[..., start : (start := start + len(names))]
+
+    def wanted(self, answers: Answers) -> dict[str, list[str | None]]:
+        """Each column's label for each example, or None."""
+        rows = [[*answer.get("labels", ()), *[()] * len(self.names)] for answer in answers]
+        return {
+            column: [next(iter(row[n]), None) for row in rows]
+            for n, column in enumerate(self.names)
+        }
+
+    def rows(self, answers: Answers) -> np.ndarray:
+        """[examples, columns]."""
+        wanted = self.wanted(answers).items()
+        return np.array(
+            [[self.ids[c].get(label or "", 0) for label in labels] for c, labels in wanted],
+            np.int32,
+        ).T
+
+    def weights(self, rows: jax.Array) -> dict[str, jax.Array]:
+        return {
+            f"labels of {column}": (rows[..., n] > 0).sum() for n, column in enumerate(self.names)
+        }
+
+    def losses(self, logits: jax.Array, rows: jax.Array, smoothing: float) -> dict[str, jax.Array]:
+        return {
+            f"labels of {column}": label_losses(own, rows[..., n], smoothing).sum()
+            for n, (column, own) in enumerate(self.split(logits))
+        }
+
+    def choose(
+        self, logits: np.ndarray, with_probabilities: bool
+    ) -> tuple[dict[str, Any], list[str]]:
+        """One example's labels, as the fields of a JSON line and the cells of a text line."""
+        fields: dict[str, Any] = {}
+        cells: list[str] = []
+        for column, own in self.split(logits):
+            shares = np.exp(own - np.logaddexp.reduce(own))
+            key = column if len(self.names) > 1 else "label"
+            fields[key] = self.names[column][own.argmax()]
+            cells += [fields[key], f"{shares.max():.4f}"][: 1 + with_probabilities]
+            if with_probabilities:
+                ranked = {
+                    self.names[column][n]: float(shares[n]) for n in np.argsort(-own, kind="stable")
+                }
+                fields[f"{column}_probabilities" if len(self.names) > 1 else "probabilities"] = (
+                    ranked
+                )
+        return fields, cells
+
+    def check(self) -> None:
+        """Refuses labels that nothing can be learned from, and points out doubtful ones."""
+        for column, counts in self.counts.items():
+            total, first = sum(counts.values()), next(iter(counts), "")
+            if len(counts) < 2:
+                raise UserError(
+                    f'"{column}" has {f"only the label {first!r}" if counts else "no label"}, but a choice needs two or more.'
+                )
+            words = sum(len(label.split()) * count for label, count in counts.items()) / total
+            if (len(counts) > total / 2 and total >= 10) or words > 6:
+                report = (
+                    f'"{column}" has {len(counts):,} different labels in {total:,} examples, such as "{first[:60]}". '
+                    "Texts and labels look swapped: see the order of --columns, or of --source-lang and --target-lang."
+                )
+                if len(counts) > 0.9 * total and total >= 50:
+                    raise UserError(report)
+                console.notice(report)
+            elif rare := [label for label, count in counts.items() if count == 1]:
+                console.notice(f'these labels of "{column}" occur only once: {listed(rare)}.')
+            spellings: dict[str, str] = {}
+            for label in counts:
+                if (other := spellings.setdefault(label.casefold(), label)) != label:
+                    console.notice(
+                        f'"{other}" and "{label}" differ only in case, and count as two labels.'
+                    )
+
+    def describe(self) -> list[str]:
+        lines = []
+        for column, counts in self.counts.items():
+            ranked = sorted(counts, key=lambda label: -counts[label])
+            lines.append(
+                f'labels:  {len(counts):,} in "{column}": {listed([f"{label} ({counts[label]:,})" for label in ranked])}'
+            )
+        return lines
+
+    def report_unseen(self, column: str, labels: Sequence[str | None]) -> None:
+        if unseen := [
+            label for label in labels if label is not None and label not in self.ids[column]
+        ]:
+            console.notice(
+                f"{len(unseen):,} of the {len(labels):,} labels to score were not seen in training, and count as wrong: "
+                f"{listed(sorted(set(unseen)))}."
+            )
+
+
+def label_losses(logits: jax.Array, ids: jax.Array, smoothing: float) -> jax.Array:
+    """The cross-entropy of logits [..., labels] against ids from 1. An id of 0 costs nothing."""
+    is_wanted = jnp.arange(1, logits.shape[-1] + 1) == ids[..., None]
+    wanted = jnp.where(is_wanted, 1 - smoothing, smoothing / max(logits.shape[-1] - 1, 1))
+    return jnp.where(ids > 0, -(wanted * jax.nn.log_softmax(logits)).sum(-1), 0)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)

@@ -1,0 +1,111 @@
+"""Using a language model: continuing prompts, and scoring texts."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+from jax.sharding import Mesh
+
+from seqjax import console
+from seqjax.data import formats
+from seqjax.data.documents import read_messages, text_field
+from seqjax.data.sources import Source
+from seqjax.decoding.options import GREEDY, SAMPLED, Decoding, DecodingOptions
+from seqjax.decoding.stepper import Stepper
+from seqjax.decoding.texts import Order, TextWriter
+from seqjax.errors import UserError
+from seqjax.models.gpt import GPT
+from seqjax.tasks.lm_likelihood import LikelihoodScorer, Query
+from seqjax.tasks.lm_prompts import Prompter
+from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, decoding_of, written
+from seqjax.tasks.task import Params, Task
+from seqjax.text.tokenizer import Tokenizer, continuing
+
+NEW_TOKENS = 200
+
+
+class Completer(Predictor):
+    options = (*DecodingOptions.__annotations__, "chat")
+    blank = Prediction("", (), {"completion": ""})
+
+    def __init__(self, task: Task, model: GPT, params: Params, tokenizer: Tokenizer, mesh: Mesh):
+        super().__init__(task, params, tokenizer, mesh)
+        self._model, config = model, task.config
+        self.prompter = Prompter(tokenizer, task.facts, config.model.context)
+        self.likelihoods = LikelihoodScorer(model, mesh, config.row_length, config.batch.tokens)
+
+    @functools.cached_property
+    def writer(self) -> TextWriter:
+        stepper = Stepper(self._model, self.params, self.mesh, self.config.model.context)
+        return TextWriter(stepper, self.tokenizer, self.config.batch.tokens)
+
+    def orders(self, prompts: Mapping[int, list[int]], decoding: Decoding) -> dict[int, Order]:
+        """Sampling slides its window past the context. A beam cannot, and stops there."""
+        wanted = NEW_TOKENS if decoding.max_new_tokens is None else decoding.max_new_tokens
+        orders = {number: Order(ids, wanted) for number, ids in prompts.items()}
+        if decoding.beam.width > 1:
+            room = {n: self.prompter.context + 1 - len(ids) for n, ids in prompts.items()}
+            if cut := sum(left < wanted for left in room.values()):
+                console.notice(
+                    f"beam search ends at the model's context, so {cut:,} text(s) get fewer than {wanted:,} new tokens."
+                )
+            return {n: order._replace(limit=min(wanted, room[n])) for n, order in orders.items()}
+        return orders
+
+    def check(self, options: Options, inputs: Iterator[Input]) -> None:
+        super().check(options, inputs)
+        decoding_of(options, GREEDY)
+        for given in inputs:
+            self._ids(given, options)
+
+    def predict(
+        self, inputs: Mapping[int, Input], options: Options
+    ) -> Iterator[tuple[int, Prediction]]:
+        decoding = decoding_of(options, GREEDY)
+        orders = self.orders(
+            {n: self._ids(given, options) for n, given in inputs.items()}, decoding
+        )
+        for number, found in self.writer.write(orders, decoding):
+            yield number, written(found, "completion", "n_best" in options)
+
+    def generate(self, prompt: str, options: Options) -> Iterator[str]:
+        decoding, shaped = (
+            decoding_of(options, SAMPLED),
+            self.prompter.shape(prompt, options.get("chat")),
+        )
+        orders = self.orders({0: self.prompter.encode(shaped, "the prompt")}, decoding)
+        yield shaped if isinstance(shaped, str) else f"{prompt}\n"
+        yield from (piece for _, piece in self.writer.stream([orders[0]], decoding, [0]))
+
+    def score(self, inputs: Sequence[Input]) -> list[float]:
+        prompter, queries = self.prompter, []
+        for where, value, _ in inputs:
+            prompt, text = ("", value) if isinstance(value, str) else value
+            shaped = prompter.shape(prompt, None) if prompt else ""
+            context, target = prompter.ids(shaped, where), prompter.bare_ids(text, where)
+            if prompt and isinstance(shaped, str):
+                target = continuing(context, prompter.ids(shaped + text, where), target)
+            queries.append(Query(context, [*target, self.tokenizer.end_id]))
+        return [found.log_probability for found in self.likelihoods(self.params, queries)]
+
+    def read(self, source: Source, options: Options) -> Iterator[Input]:
+        column, is_json = self.config.data.columns, source.suffix in formats.JSON_LINES
+        if source.suffix in (".parquet", ".csv", ".tsv", ".xlsx"):
+            raise UserError(
+                f"--input takes one file of text lines or of JSON Lines, unlike {source.name}."
+            )
+        if column and not is_json:
+            raise UserError(f"--columns has no effect on {source.name}, which is not JSON Lines.")
+        for where, line in formats.read_lines(source, self.config.data.encoding):
+            if not is_json or not line.strip():
+                yield Input(where, line)
+            elif "messages" in (row := formats.parse_row(where, line)) and not column:
+                messages = read_messages(where, row["messages"])
+                # A line of training data ends in the reply that is now to be predicted.
+                yield Input(where, messages[:-1] if messages[-1][0] == "assistant" else messages)
+            else:
+                yield Input(where, text_field(where, row, column or "prompt"))
+
+    def _ids(self, given: Input, options: Options) -> list[int]:
+        return self.prompter.encode(
+            self.prompter.shape(given.value, options.get("chat")), given.where
+        )

@@ -1,0 +1,122 @@
+"""What `generate`, `predict` and `seqjax.load` need from a trained model."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from seqjax.data import tables
+from seqjax.data.formats import read_lines
+from seqjax.data.sources import Source
+from seqjax.decoding.options import Decoding, DecodingOptions, flag
+from seqjax.decoding.texts import Written
+from seqjax.errors import UserError, suggest
+from seqjax.tasks.task import Params, Task
+from seqjax.text.tokenizer import Tokenizer
+
+Options = Mapping[str, Any]
+
+
+class Input(NamedTuple):
+    where: str
+    value: Any
+    """A text, a sequence of texts, or a chat's messages."""
+    prefix: str = ""
+    """What the text that is written for it must begin with."""
+
+    @property
+    def is_blank(self) -> bool:
+        texts = self.value if isinstance(self.value, list | tuple) else [self.value]
+        return all(isinstance(text, str) and not text.strip() for text in texts)
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise UserError(
+                f"{self.where} should be one text, but is a {type(self.value).__name__}."
+            )
+        return self.value.strip()
+
+    def pair(self) -> tuple[str, str]:
+        """Two texts, or one line with a tab between them."""
+        texts = self.value.split("\t") if isinstance(self.value, str) else list(self.value)
+        if len(texts) != 2:
+            raise UserError(
+                f"{self.where}: expected two texts, with a tab between them on a line, but found {len(texts)}."
+            )
+        return texts[0], texts[1]
+
+
+class Prediction(NamedTuple):
+    value: Any
+    """For Python."""
+    cells: Sequence[str]
+    """For a line of text, with tabs between them."""
+    fields: dict[str, Any]
+    """For a line of JSON."""
+
+
+class Predictor(abc.ABC):
+    options: tuple[str, ...] = ()
+    """The keyword arguments that it takes."""
+    blank: ClassVar[Prediction] = Prediction("", (), {})
+    """What an empty input gets."""
+
+    def __init__(self, task: Task, params: Params, tokenizer: Tokenizer, mesh: Mesh):
+        self.config, self.params, self.tokenizer, self.mesh = task.config, params, tokenizer, mesh
+        self._codec = task.codec
+
+    @abc.abstractmethod
+    def predict(
+        self, inputs: Mapping[int, Input], options: Options
+    ) -> Iterator[tuple[int, Prediction]]:
+        """In any order. Each input comes with its number, on which its random draws depend."""
+
+    def check(self, options: Options, inputs: Iterator[Input]) -> None:
+        """Refuses what `predict` would, before any time is spent."""
+        for name in options.keys() - self.options:
+            known = f" {suggest(flag(name), map(flag, self.options))}" if self.options else ""
+            raise UserError(f"{flag(name)} has no effect on a {self.config.task} model.{known}")
+
+    def read(self, source: Source, options: Options) -> Iterator[Input]:
+        """An input for each line of a text file, or for each row of a table."""
+        data = self.config.data
+        if source.suffix in (*tables.SUFFIXES, *tables.SPREADSHEETS):
+            choices = self.input_columns(options)
+            for where, _, cells in tables.read_table(source, data.encoding, choices):
+                yield Input(where, cells[0] if len(cells) == 1 else cells)
+        else:
+            yield from (Input(*line) for line in read_lines(source, data.encoding))
+
+    def input_columns(self, options: Options) -> Sequence[tables.Columns]:
+        return self._codec.input_columns(self.config.data)
+
+    def generate(self, prompt: str, options: Options) -> Iterator[str]:
+        """What `seqjax generate` prints, piece by piece."""
+        if not (given := Input("the prompt", prompt)).is_blank:
+            yield from ("\t".join(found.cells) for _, found in self.predict({0: given}, options))
+
+    def score(self, inputs: Sequence[Input]) -> list[float]:
+        raise UserError(
+            f"a {self.config.task} model gives no log-probabilities of texts. Use predict."
+        )
+
+    def embed(self, inputs: Sequence[Input]) -> np.ndarray:
+        raise UserError(
+            f"a {self.config.task} model has no sentence vectors. Those of classify, similarity and tag-text do."
+        )
+
+
+def decoding_of(options: Options, default: Decoding) -> Decoding:
+    known = DecodingOptions.__annotations__
+    return default.with_options({name: options[name] for name in options if name in known})
+
+
+def written(found: Sequence[Written], field: str, as_list: bool) -> Prediction:
+    """One text or, `as_list`, the n best with their scores."""
+    if not as_list:
+        return Prediction(found[0].text, [found[0].text], {field: found[0].text})
+    entries = [{"text": text, "score": score} for text, score in found]
+    cells = [cell for text, score in found for cell in (text, f"{score:.4f}")]
+    return Prediction(entries, cells, {field: found[0].text, "n_best": entries})

@@ -1,0 +1,50 @@
+"""A task's losses, summed over a pass through a split."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from seqjax import console
+from seqjax.data.loader import DeviceBatch, load
+from seqjax.data.plans import Batches
+from seqjax.parallel.layout import BatchLayout
+from seqjax.parallel.mesh import replicated
+from seqjax.tasks.task import Metrics, Params, Task
+
+
+class LossSums:
+    def __init__(self, task: Task, batches: Batches, mesh: Mesh, shows_progress: bool):
+        self._batches, self._mesh, self._shows_progress = batches, mesh, shows_progress
+
+        def sums(params: Params, batch: DeviceBatch) -> Any:
+            batch = jax.tree.map(lambda x: x[0], batch)
+            return task.losses(params, batch, None), task.weights(batch)
+
+        self._sums = jax.jit(sums, out_shardings=replicated(mesh))
+
+    def __call__(self, params: Params) -> tuple[dict[str, float], dict[str, float]]:
+        """Each loss's total, and its weight."""
+        parts: list[Any] = []
+        steps = range(int(self._batches.plan.epoch_steps))
+        with (
+            jax.set_mesh(self._mesh),
+            load(self._batches, steps, BatchLayout(self._mesh, 1)) as batches,
+            console.progress("scoring", len(steps), shown=self._shows_progress) as show,
+        ):
+            for batch in batches:
+                newest = self._sums(params, batch)
+                parts[-1:] = [*jax.device_get(parts[-1:]), newest]  # Stays one batch ahead.
+                show(len(parts) - 1, "")
+        return jax.tree.map(lambda *x: float(np.sum(x, dtype=np.float64)), *jax.device_get(parts))
+
+
+def token_metrics(nats: float, tokens: float) -> Metrics:
+    loss = nats / tokens if tokens else math.nan
+    return {"loss": loss, "perplexity": perplexity(loss), "tokens": round(tokens)}
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)

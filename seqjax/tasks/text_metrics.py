@@ -1,0 +1,54 @@
+"""BLEU and chrF of what a model writes, through sacrebleu."""
+
+import textwrap
+from collections.abc import Sequence
+
+from seqjax import console
+from seqjax.tasks.task import Metrics, Scope
+from seqjax.tasks.translator import Translator, warn_all_empty
+from seqjax.text.tokenizer import Ids
+
+_SAMPLES = 2
+
+
+class TextJudge:
+    def __init__(self, sources: Sequence[Ids], references: Sequence[str], scope: Scope):
+        from sacrebleu.metrics import BLEU, CHRF
+
+        self._sources, self._references, self._scope = sources, references, scope
+        # `force` only silences a warning that the text looks tokenized, which it logs every time.
+        self._metrics = {
+            "bleu": BLEU(force=True, references=[references]),
+            "chrf": CHRF(references=[references]),
+        }
+
+    def __call__(self, translator: Translator) -> Metrics:
+        """A validation decodes greedily, to save time, and shows a few of its texts."""
+        offline = self._scope.offline
+        decoding = translator.decoding(self._scope.options if offline else {"beam": 1})
+        texts = [""] * len(self._sources)
+        sources = {number: ids for number, ids in enumerate(self._sources) if len(ids)}
+        with console.progress("translating", len(sources), shown=offline) as show:
+            for done, (number, found) in enumerate(translator.translate(sources, {}, decoding), 1):
+                texts[number] = found[0].text
+                show(done, "")
+        if not any(texts):
+            warn_all_empty()
+        metrics: Metrics = {
+            name: metric.corpus_score(texts, None).score for name, metric in self._metrics.items()
+        }
+        if offline:
+            signatures = {
+                f"{name}_signature": str(metric.get_signature())
+                for name, metric in self._metrics.items()
+            }
+            return metrics | signatures | {"beam": decoding.beam.width}
+        for number in range(0, len(texts), -(-len(texts) // _SAMPLES)):
+            shown = (
+                translator.reader.decode(self._sources[number].tolist()),
+                self._references[number],
+                texts[number],
+            )
+            for title, text in zip(("source", "wanted", "written"), shown, strict=True):
+                console.say(f"  {title + ':':<9}{textwrap.shorten(text, 150, placeholder=' ...')}")
+        return metrics

@@ -1,0 +1,157 @@
+"""Using an encoder-decoder: writing a text for each source, and scoring given pairs."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from seqjax import console
+from seqjax.data.plans import Shape
+from seqjax.decoding.beam import Beam
+from seqjax.decoding.options import GREEDY, Decoding, DecodingOptions
+from seqjax.decoding.stepper import Stepper
+from seqjax.decoding.texts import Order, TextWriter, Written
+from seqjax.errors import UserError
+from seqjax.models.encoder_decoder import EncoderDecoder
+from seqjax.ops import cross_entropy
+from seqjax.parallel.mesh import constrain
+from seqjax.tasks import examples as ex
+from seqjax.tasks.example_records import encode
+from seqjax.tasks.pair_rows import pair_rows
+from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, decoding_of, written
+from seqjax.tasks.row_runner import run_rows
+from seqjax.tasks.task import Params, Task
+from seqjax.text.tokenizer import Ids, Tokenizer
+
+_EXTRA_TOKENS = 50
+
+
+class Translator(Predictor):
+    options: tuple[str, ...] = (*DecodingOptions.__annotations__, "prefixes")
+    blank = Prediction("", (), {"target": ""})
+
+    def __init__(
+        self, task: Task, model: EncoderDecoder, params: Params, tokenizer: Tokenizer, mesh: Mesh
+    ):
+        super().__init__(task, params, tokenizer, mesh)
+        self._model, self._context = model, task.config.model.context
+        self._longest_target = task.facts["longest_target"]
+        self.reader = tokenizer.source or tokenizer
+        """The tokenizer of the sources."""
+
+    @functools.cached_property
+    def _writer(self) -> TextWriter:
+        stepper = Stepper(self._model, self.params, self.mesh, self._context)
+        return TextWriter(stepper, self.tokenizer, max(self.config.batch.tokens, 4096))
+
+    def decoding(self, options: Options) -> Decoding:
+        usual = self.config.decode
+        return decoding_of(
+            options, Decoding(GREEDY.sampling, Beam(usual.beam, usual.length_penalty))
+        )
+
+    def check(self, options: Options, inputs: Iterator[Input]) -> None:
+        super().check(options, inputs)
+        self.decoding(options)
+
+    def translate(
+        self, sources: Mapping[int, Ids], prefixes: Mapping[int, Ids], decoding: Decoding
+    ) -> Iterator[tuple[int, list[Written]]]:
+        """From bare ids. A text includes its prefix."""
+        orders, end_id = {}, self.tokenizer.end_id
+        for number, ids in sources.items():
+            source = ex.frame(self.reader, ids, self._context).tolist()
+            prompt = [end_id, *map(int, prefixes.get(number, ()))]
+            limit = decoding.max_new_tokens
+            if limit is None:
+                limit = max(len(source) + _EXTRA_TOKENS, self._longest_target)
+            orders[number] = Order(prompt, min(limit, self._context + 1 - len(prompt)), source)
+        for number, found in self._writer.write(orders, decoding):
+            start = self.tokenizer.decode(orders[number].prompt)
+            yield number, [each._replace(text=(start + each.text).strip()) for each in found]
+
+    def source_ids(self, inputs: Sequence[Input]) -> list[Ids]:
+        places = [given.where for given in inputs]
+        ids = encode(self.reader, [given.text() for given in inputs], places)
+        ex.report_cut(ex.sizes(ids) + ex.frame_size(self.reader), self._context, places)
+        return ids
+
+    def predict(
+        self, inputs: Mapping[int, Input], options: Options
+    ) -> Iterator[tuple[int, Prediction]]:
+        return self.write(inputs, self.source_ids(list(inputs.values())), options)
+
+    def write(
+        self, inputs: Mapping[int, Input], source_ids: Sequence[Ids], options: Options
+    ) -> Iterator[tuple[int, Prediction]]:
+        given, empty = list(inputs.values()), 0
+        prefixes = encode(
+            self.tokenizer, [each.prefix.strip() for each in given], [each.where for each in given]
+        )
+        for each, ids in zip(given, prefixes, strict=True):
+            if len(ids) >= self._context:
+                raise UserError(
+                    f"the prefix for {each.where} has {len(ids):,} tokens, but the model writes at most {self._context:,}."
+                )
+        sources = dict(zip(inputs, source_ids, strict=True))
+        for number, found in self.translate(
+            sources, dict(zip(inputs, prefixes, strict=True)), self.decoding(options)
+        ):
+            empty += not found[0].text
+            yield number, written(found, "target", "n_best" in options)
+        if inputs and empty == len(inputs) and options.get("max_new_tokens") != 0:
+            warn_all_empty()
+
+    def score(self, inputs: Sequence[Input]) -> list[float]:
+        pairs = [given.pair() for given in inputs]
+        sources = self.source_ids(
+            [Input(given.where, pair[0]) for given, pair in zip(inputs, pairs, strict=True)]
+        )
+        sources = [ex.frame(self.reader, ids, self._context) for ids in sources]
+        targets = encode(
+            self.tokenizer,
+            [target.strip() for _, target in pairs],
+            [given.where for given in inputs],
+        )
+        for given, ids in zip(inputs, targets, strict=True):
+            if len(ids) >= self._context:
+                raise UserError(
+                    f"{given.where}: the target has {len(ids) + 1:,} tokens, but the model writes at most {self._context:,}."
+                )
+
+        def run(numbers: np.ndarray, length: int) -> jax.Array:
+            sides = ([side[n] for n in numbers] for side in (sources, targets))
+            batch = pair_rows(
+                next(sides),
+                next(sides),
+                self.tokenizer.end_id,
+                Shape(len(numbers), 2 * length, length),
+            )
+            return _log_probabilities(self._model, self.params, batch)
+
+        lengths = np.maximum(ex.sizes(sources), ex.sizes(targets) + 1)
+        return list(
+            map(
+                float,
+                run_rows(run, lengths, self.config.batch.tokens // 2, self._context, self.mesh),
+            )
+        )
+
+
+def warn_all_empty() -> None:
+    console.notice(
+        "every text that the model wrote is empty: it chooses the end token first. A model does that until it "
+        "has learned enough. Train for longer or on more pairs, or try --beam 1."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_probabilities(model: EncoderDecoder, params: Params, batch: Any) -> jax.Array:
+    _, hidden = model.forward(params, batch["source"], batch["lengths"], batch["inputs"])
+    scores, _ = cross_entropy.token_scores(
+        hidden, model.output_table(params), batch["targets"], model.vocab_size, model.kernels
+    )
+    return constrain((scores * batch["weights"]).sum(1), None)

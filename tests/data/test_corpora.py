@@ -1,0 +1,207 @@
+"""Parallel text, tables and CoNLL columns, as the tasks read them."""
+
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqjax.config.schema import DataConfig
+from seqjax.data.sources import Skipped
+from seqjax.errors import UserError
+from seqjax.tasks import TASKS
+from tests.examples import write_csv
+
+DE_EN = {"source_lang": "de", "target_lang": "en"}
+BOM = "\ufeff"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Writes the files, and gives each record's texts and labels."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(task, files, paths=None, **settings):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            data = content if isinstance(content, bytes) else content.encode()
+            (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+        codec, data = TASKS[task].codec, DataConfig(**settings)
+        records = codec.read(codec.locate(paths or list(files), data, True).train, data, Skipped())
+        return [
+            (*filter(None, r.texts), *(" ".join(values) for _, values in r.labels)) for r in records
+        ]
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("names", "paths", "settings"),
+    [
+        (("a.de", "a.en.gz"), ["a"], DE_EN),
+        (("d/a.de", "d/a.en"), ["d"], DE_EN),
+        (("d/a.DE.snt", "d/a.en.SNT"), ["d"], DE_EN),
+        (("d/a.SRC.snt", "d/a.TGT.snt"), ["d"], {}),
+        (("a.de", "a.en"), ["a.en", "a.de"], DE_EN),
+        (("questions.txt", "answers.txt"), None, {}),
+    ],
+)
+def test_only_a_newline_ends_a_line_of_parallel_text(read, names, paths, settings):
+    files = dict(zip(names, (f"{BOM}a\rb\nc\td\n\n", "x\r\ny\r\nz"), strict=True))
+    assert read("seq2seq", files, paths, **settings) == [("a\rb", "x"), ("c\td", "y"), ("z",)]
+
+
+def test_a_folder_s_test_and_validation_files_are_not_trained_on(read, capsys):
+    files = {
+        f"d/{name}.{side}": f"{name}\n"
+        for name in ("train", "val", "test_2016", "latest")
+        for side in ("de", "en")
+    }
+    assert read("seq2seq", files | {"d/README": "?"}, ["d"], **DE_EN) == [
+        ("latest",) * 2,
+        ("train",) * 2,
+    ]
+    said = capsys.readouterr().err
+    assert (
+        "for validation: d/val.de, d/val.en" in said
+        and "left out: d/test_2016.de" in said
+        and "d/README" in said
+    )
+    assert read("seq2seq", {}, ["d/test_2016"], **DE_EN) == [("test_2016",) * 2]
+
+
+@pytest.mark.parametrize(
+    ("task", "files", "settings", "message"),
+    [
+        (
+            "seq2seq",
+            {"a.de": "1\n2\n3\n", "a.en": "1\n2\n3\n4\n"},
+            DE_EN,
+            "a.de has 3 line.*a.en has 4",
+        ),
+        (
+            "seq2seq",
+            {"a.de": "1\n", "a.en": "1\n", "b.de": "1\n"},
+            DE_EN,
+            "b.de lacks its other side, b.en",
+        ),
+        ("seq2seq", {"a.fr": "1\n", "a.en": "1\n"}, DE_EN, r"suffix \.de.*found are: en, fr"),
+        ("seq2seq", {"a.de": "1\n", "a.de.gz": "1\n", "a.en": "1\n"}, DE_EN, "the same side"),
+        ("seq2seq", {"a.de": "1\n", "a.en": "1\n"}, {"source_lang": "de"}, "need both"),
+        (
+            "seq2seq",
+            {"a.de": b"1\n\xe4\n", "a.en": "1\n2\n"},
+            DE_EN,
+            "(?s)a.de, line 2.*--encoding",
+        ),
+        (
+            "seq2seq",
+            {"a.de": "1\r2\r3\r4\r", "a.en": "1\r2\r3\r4\r"},
+            DE_EN,
+            "lone carriage return",
+        ),
+        (
+            "tag-text",
+            {"a.SRC.snt": "q\nq\n", "a.TGT.snt": "t\ta\nt\n"},
+            {},
+            '(?s)a.TGT.snt, line 2: expected "tag<TAB>text".*classify',
+        ),
+        (
+            "tag-text",
+            {"a.SRC.snt": "q\n", "a.TGT.snt": "t[/t]a\n"},
+            {},
+            r'(?s)line 1.*"\[/t\]"; replace them with a real tab',
+        ),
+        ("tag-text", {"a.SRC.snt": "t\ta\n", "a.TGT.snt": "q\n"}, {}, "look swapped"),
+        ("tag-text", {"a.SRC.snt": "q\n", "a.TGT.snt": "t\t\n"}, {}, "line 1.*the text is empty"),
+        (
+            "classify",
+            {"a.csv": "text,category\na,b\n"},
+            {},
+            '(?s)found "text", "category".*--columns text,category',
+        ),
+        ("classify", {"a.csv": "text,label\na,b\nc, d,e\n"}, {}, "a.csv, line 3: found 3 cell"),
+        (
+            "classify",
+            {"a.csv": 'text,label\na,b\n"c,d\ne,f\n'},
+            {},
+            "line 3: this is not valid CSV",
+        ),
+        ("classify", {"a.csv": "text,label,label\na,b,c\n"}, {}, "once each"),
+        ("classify", {"a.csv": "a,b\n"}, {"columns": "1,3"}, "the columns here are 1 to 2"),
+        (
+            "classify",
+            {"a.jsonl": '{"text": "a", "label": ["b"]}\n'},
+            {},
+            'line 1: "label" should be text or a number',
+        ),
+        ("classify", {"a.xlsx": "PK"}, {}, "Save it as CSV"),
+        (
+            "similarity",
+            {"a.SRC.snt": "a b\n", "a.TGT.snt": "1\n"},
+            {},
+            "line 1: expected two texts",
+        ),
+        (
+            "label",
+            {"a.conll": "世界\tn\tn\tB-X\n\nb\tn\tO\n"},
+            {},
+            "a.conll, line 3: found 3 column.*first line has 4",
+        ),
+        ("label", {"a.conll": "just\nwords\n"}, {}, "line 1: found 1 column"),
+    ],
+)
+def test_a_fault_is_named(read, task, files, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(task, files, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", f'{BOM}text,label\r\n"say ""a"", b",x\r\n\r\nc,1\r\n', ""),
+        ("a.csv", '\n Label ;TEXT;note\nx ;"say ""a"", b";\n;;\n1;c;\n', ""),
+        ("a.csv.gz", '"say ""a"", b",-,x\nc,-,1\n', "1,3"),
+        ("a.tsv", 'q\tkind\nsay "a", b\tx\nc\t1\n', "q,kind"),
+        ("a.txt", 'text\tlabel\n"say ""a"", b"\tx\nc\t1\n', ""),
+        ("a.jsonl", '{"text": "say \\"a\\", b", "label": "x"}\n\n{"label": 1, "text": "c"}\n', ""),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(read, name, content, columns):
+    assert read("classify", {name: content}, columns=columns) == [('say "a", b', "x"), ("c", "1")]
+
+
+CELL = st.text(st.sampled_from("ab ,;\"\n\t'é"), min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;"))
+def test_what_a_csv_writer_saves_comes_back(tmp_path_factory, rows, separator):
+    path = write_csv(
+        tmp_path_factory.mktemp("csv") / "a.csv", [("source", "target"), *rows], delimiter=separator
+    )
+    assert [
+        r.texts for r in TASKS["seq2seq"].codec.read([str(path)], DataConfig(), Skipped())
+    ] == rows
+
+
+def test_pairs_and_several_label_columns(read):
+    table = {"a.csv": "t,b,x,y\nhi,there,1,\nso,,2,u\nno,label,,\n"}
+    assert read("classify", table, columns="t+b,x,y") == [
+        ("hi", "there", "1", ""),
+        ("so", "2", "u"),
+    ]
+    assert read("classify", {"b.SRC.snt": "hi [SEP] there\n", "b.TGT.snt": "1\tu\n"}) == [
+        ("hi", "there", "1", "u")
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "世界\tB-X\n#\tO\n\t\nb\tO\n",
+        f"{BOM}世界 B-X\r\n# O\r\n\r\n\r\n{BOM}b  O",
+        "-DOCSTART- -X- -X- O\n\n# text = 世界 #\n世界\tn\tn\tB-X\n#\tn\tn\tO\n\nb\tn\tn\tO\n",
+    ],
+)
+def test_conll_reads_the_same_however_it_was_saved(read, content):
+    assert read("label", {"a.conll": content}) == [("世界 #", "B-X O"), ("b", "O")]
