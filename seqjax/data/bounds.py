@@ -8,7 +8,7 @@ _FINE_UP_TO = 40
 
 
 def _candidates(lengths: np.ndarray, longest: int, most: int) -> np.ndarray:
-    """Row lengths worth trying, with the largest needed. Short rows cannot afford multiples of 8."""
+    """Row lengths worth trying, up to the largest needed. Long ones are multiples of 8."""
     found = np.flatnonzero(np.bincount(lengths))
     rounded = np.unique(np.minimum(found + -found % 8 * (found > _FINE_UP_TO), longest))
     if len(rounded) <= most:

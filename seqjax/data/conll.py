@@ -66,6 +66,7 @@ def _ragged(where: str, line: str, found: int, width: int) -> UserError:
         return formats.lone_returns(where)
     expected = f", but the first line has {width}" if found != width else ", which is too few"
     return UserError(
-        f"{where}: found {found} column(s){expected}.\nEach line is a word, then its tag, with a tab "
+        f"{where}: found {found} column(s){expected}.\nEach line is a word, then its tag, with a "
+        "tab "
         "or spaces between them. A blank line ends a sentence."
     )

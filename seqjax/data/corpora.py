@@ -57,7 +57,7 @@ class _Side(str):
 
 
 def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str], wants_valid: bool) -> Located:
-    """A data set's folder often holds its validation and test files too. Those are not trained on."""
+    """A folder often holds validation and test files too. Those are not trained on."""
 
     def role(group: tuple[str, ...]) -> str:
         folder = next((path for path in named if group[0].startswith(os.path.join(path, ""))), None)

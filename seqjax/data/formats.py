@@ -44,7 +44,8 @@ def _not_text(source: Source, line: int, encoding: str, cause: str) -> UserError
 
 def lone_returns(where: str) -> UserError:
     return UserError(
-        f"{where}: the lines end in a lone carriage return. Save the file with Unix or Windows line ends."
+        f"{where}: the lines end in a lone carriage return. Save the file with Unix or Windows "
+        "line ends."
     )
 
 

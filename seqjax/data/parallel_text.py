@@ -48,8 +48,10 @@ def pair_up(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> list[tu
     for language in languages:
         if not any(language in both for both in sides.values()):
             raise UserError(
-                f"no file has the language suffix .{language}, among {_some(paths)}. The suffixes found are: {found}.\n"
-                "Give --source-lang and --target-lang, as in train.de and train.en; or name just two files, source first."
+                f"no file has the language suffix .{language}, among {_some(paths)}. The suffixes "
+                f"found are: {found}.\n"
+                "Give --source-lang and --target-lang, as in train.de and train.en; or name just "
+                "two files, source first."
             )
     for stem, both in sides.items():
         for language in set(languages) - both.keys():
@@ -74,7 +76,8 @@ def read_aligned(source: str, target: str, encoding: str) -> Iterator[tuple[str,
                     for line, rest in ((first, left), (second, right))
                 ]
                 raise UserError(
-                    f"{source} has {counts[0]:,} line(s), but {target} has {counts[1]:,}, so they are out of step.\n"
+                    f"{source} has {counts[0]:,} line(s), but {target} has {counts[1]:,}, so they "
+                    "are out of step.\n"
                     "Each line of one must match the same line of the other. Blank lines count too."
                 )
             yield second[0], first[1], second[1]

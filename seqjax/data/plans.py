@@ -49,7 +49,7 @@ class Plan(Protocol):
 class Batches:
     plan: Plan
     fill: Callable[[np.ndarray, Shape], Batch]
-    """From items and their batch's shape to arrays with a row per item. A row of zeros is padding."""
+    """From items and a shape to arrays with a row per item. A row of zeros is padding."""
 
 
 def epoch_rng(seed: int, epoch: int) -> np.random.RandomState:

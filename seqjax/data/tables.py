@@ -67,7 +67,8 @@ def _missing(
     )
     if has_header:
         numbers = ",".join(str(n + 1) for n in range(len(choices[0])))
-        remedy += f" If the first line is no header, number them: --columns {numbers}. Remove any title above the header."
+        remedy += f" If the first line is no header, number them: --columns {numbers}."
+        remedy += " Remove any title above the header."
     return UserError(
         f"{where}: expected the columns {wanted}, once each, but found {listed}.\n{remedy}"
     )
@@ -124,7 +125,8 @@ def _delimited(
     if not (found := pick(header)):
         if numbered:
             raise UserError(
-                f"{where}: --columns asks for {','.join(choices[0])}, but the columns here are 1 to {len(header)}."
+                f"{where}: --columns asks for {','.join(choices[0])}, but the columns here are 1 "
+                f"to {len(header)}."
             )
         raise _missing(where, header, choices, has_header=True)
     columns, places = found
@@ -134,7 +136,8 @@ def _delimited(
         elif len(cells) <= max(places) or any(map(str.strip, cells[len(header) :])):
             raise UserError(
                 f"{where}: found {len(cells)} cell(s), but the first row has {len(header)}.\n"
-                f"Mend the row. A cell that holds {separator!r} or a line break needs quotes, in a .csv file."
+                f"Mend the row. A cell that holds {separator!r} or a line break needs quotes, in "
+                "a .csv file."
             )
         yield Row(where, columns, tuple(cells[place] for place in places))
 

@@ -95,7 +95,7 @@ def beam_search(
             return [sorted(found, key=lambda h: -h.score)[: beam.n_best] for found in finished]
 
         parents = parents[going_on]
-        if len(fewer := fill_batch(active)) < len(slots):
+        if len(fewer := fill_batch(active, slots)) < len(slots):
             kept = np.array([slots.index(n) for n in fewer])
             cache = stepper.keep(cache, (kept[:, None] * width + np.arange(width)).ravel(), kept)
             slots, parents = fewer, parents[kept]

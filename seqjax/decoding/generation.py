@@ -30,9 +30,13 @@ def batch_rows(count: int) -> int:
     return round_up(count, 1, 4 * count, factor=4)
 
 
-def fill_batch(active: list[int]) -> list[int]:
-    """The rows in a batch of such a size. The last stands in for the missing ones."""
-    return active + active[-1:] * (batch_rows(len(active)) - len(active))
+def fill_batch(active: list[int], slots: Sequence[int] = ()) -> list[int]:
+    """The rows in a batch of such a size. The last stands in for the missing ones.
+
+    A batch that has `slots` already shrinks to no fewer than 4, which cost about what one does.
+    """
+    size = max(batch_rows(len(active)), min(len(slots), 4))
+    return active + active[-1:] * (size - len(active))
 
 
 def mark_seen(texts: Sequence[Sequence[int]], vocab: int) -> np.ndarray:
@@ -90,7 +94,7 @@ class Generation:
         return extended
 
     def _fit_slots(self) -> None:
-        if len(slots := fill_batch(self.active)) != len(self._slots):
+        if len(slots := fill_batch(self.active, self._slots)) != len(self._slots):
             if self._cache is not None:
                 kept = np.array([self._slots.index(row) for row in slots], np.int32)
                 self._cache = self._stepper.keep(self._cache, kept, kept)

@@ -63,7 +63,7 @@ class Stepper:
         positions: np.ndarray,
         parents: np.ndarray | None = None,
     ) -> tuple[jax.Array, Cache]:
-        """Adds a token to each row. With `parents`, row i first becomes a copy of row parents[i]."""
+        """Adds a token to each row. With `parents`, row i first becomes row parents[i]."""
         own, shared = cache
         capacity = jax.tree.leaves(own)[0].shape[2]
         with jax.set_mesh(self._mesh):

@@ -26,7 +26,8 @@ def draw_confusions(metrics: dict[str, Any]) -> Figure:
         axes.set_xticks(range(len(names)), names, rotation=90, **text)
         axes.set_yticks(range(len(names)), names, **text)
         axes.set(xlabel="predicted label", ylabel="true label")
-        title = f"{key.removesuffix('confusion').replace('_', ' ')}accuracy {np.trace(counts) / counts.sum():.3f}"
+        heading = key.removesuffix("confusion").replace("_", " ")
+        title = f"{heading}accuracy {np.trace(counts) / counts.sum():.3f}"
         axes.set_title(title, parse_math=False)
         for row, column in np.argwhere(counts) if len(names) <= _MOST_WITH_COUNTS else ():
             colour = "white" if shares[row, column] > 0.4 else "black"

@@ -61,7 +61,8 @@ def _read(runtime: Runtime, path: str, options: Options) -> Iterator[Input]:
             raise UserError(f"--input takes one file of text lines or a table, unlike {path}.")
         if "data.columns" in runtime.chosen and source.suffix not in tables.SUFFIXES:
             raise UserError(
-                f"--columns has no effect on {source.name}, which is not named as a table or as JSON Lines."
+                f"--columns has no effect on {source.name}, which is not named as a table or as "
+                "JSON Lines."
             )
         with reading(source.name):
             yield from runtime.predictor.read(source, options)
@@ -71,7 +72,8 @@ def with_prefixes(inputs: Iterable[Input], prefixes: Iterable[str], name: str) -
     for count, (given, prefix) in enumerate(itertools.zip_longest(inputs, prefixes)):
         if given is None or prefix is None:
             raise UserError(
-                f"{name} has {'more' if given is None else 'fewer'} lines than the input: one of them ends after {count:,}.\n"
+                f"{name} has {'more' if given is None else 'fewer'} lines than the input: one of "
+                f"them ends after {count:,}.\n"
                 "Give a prefix, or an empty line, for each input."
             )
         yield given._replace(prefix=prefix)

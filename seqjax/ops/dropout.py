@@ -1,4 +1,4 @@
-"""Dropout by hashing each element's index. On a CPU, JAX's own random bits cost a tenth of a step."""
+"""Dropout by hashing each element's index. It takes far fewer operations than JAX's random bits."""
 
 import math
 

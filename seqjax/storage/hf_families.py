@@ -1,4 +1,4 @@
-"""How Hugging Face's model families map onto our models. Import and export both read these tables."""
+"""How Hugging Face's families map onto our models. Import and export both read these tables."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -67,7 +67,8 @@ def describe_head(description: Description) -> dict[str, Any]:
     if not (is_standard or config.task == "label"):
         console.notice(
             "transformers has no class with this head, so load the encoder with AutoModel; "
-            "docs/encoders.md says how to apply classifier.weight. seqjax itself reads the whole model."
+            "docs/encoders.md says how to apply classifier.weight. seqjax itself reads the whole "
+            "model."
         )
         return {}
     names = list(next(iter(columns.values())))

@@ -65,7 +65,8 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
     kept = list_checkpoints(folder) if (folder / RUN_FILE).exists() else []
     if len(kept) < count:
         raise UserError(
-            f"--average {count} needs a run with as many checkpoints, but {folder} has {len(kept)}.\n"
+            f"--average {count} needs a run with as many checkpoints, but {folder} has "
+            f"{len(kept)}.\n"
             "train.keep says how many a run keeps."
         )
     models = [open_checkpoint(checkpoint) for checkpoint in kept[-count:]]

@@ -40,7 +40,8 @@ class ClassCodec(ExampleCodec):
         given = tuple(name.strip() for name in (*texts.split(_PAIR_JOINER, 1), *labels))
         if not labels or len(set(given) - {""}) < len(given):
             raise UserError(
-                f'--columns is "{data.columns}", but should name a text and its labels, as in text,label or title+body,label.'
+                f'--columns is "{data.columns}", but should name a text and its labels, as in '
+                "text,label or title+body,label."
             )
         return [given]
 
@@ -76,7 +77,7 @@ def two_texts(texts: Sequence[str]) -> tuple[str, str]:
 def joined(
     tokenizer: Tokenizer, firsts: Sequence[Ids], seconds: Sequence[Ids], longest: int
 ) -> tuple[list[Ids], list[int]]:
-    """Each as [CLS] first [SEP] second [SEP], and its first segment's size. The longer text is cut."""
+    """Each as [CLS] first [SEP] second [SEP], and its first segment's size. The longer is cut."""
     texts, sizes = [], []
     for first, second in zip(firsts, seconds, strict=True):
         tail = len(second) + bool(len(second))

@@ -38,7 +38,8 @@ class ExampleCodec(Codec):
         given = tuple(name.strip() for name in data.columns.split(","))
         if len(given) not in map(len, self.defaults) or len(set(given) - {""}) < len(given):
             raise UserError(
-                f'--columns is "{data.columns}", but should name columns like "{",".join(self.defaults[0])}".'
+                f'--columns is "{data.columns}", but should name columns like '
+                f'"{",".join(self.defaults[0])}".'
             )
         return [given]
 

@@ -49,7 +49,8 @@ class Examples:
             return np.arange(len(sizes))
         count = -(-len(sizes) * scope.most_tokens // sizes.sum())
         console.notice(
-            f"each validation reads {count:,} of the {len(sizes):,} held-out examples (train.eval_tokens)."
+            f"each validation reads {count:,} of the {len(sizes):,} held-out examples "
+            "(train.eval_tokens)."
         )
         return np.linspace(0, len(sizes) - 1, count, dtype=int)
 
@@ -82,7 +83,8 @@ def report_cut(lengths: np.ndarray, longest: int, places: Sequence[str] = ()) ->
     if len(cut := np.flatnonzero(lengths > longest)):
         first = f"; first: {places[cut[0]]}" if places else ""
         console.notice(
-            f"{len(cut):,} text(s) are longer than the model's limit of {longest:,} tokens, and only their "
+            f"{len(cut):,} text(s) are longer than the model's limit of {longest:,} tokens, and "
+            "only their "
             f"start is read (the longest has {lengths.max():,}{first})."
         )
 
@@ -90,12 +92,14 @@ def report_cut(lengths: np.ndarray, longest: int, places: Sequence[str] = ()) ->
 def training_plan(
     items: np.ndarray, lengths: np.ndarray, longest: int, config: Config
 ) -> BucketPlan:
-    """`lengths` is [items] or [items, 2]. Those above `longest` are cut or dropped, as configured."""
+    """`lengths` is [items] or [items, 2]. Those above `longest` are cut or dropped."""
     batch, too_long = config.batch, (lengths.reshape(len(items), -1) > longest).any(1)
     if too_long.any():
         report = (
-            f"{too_long.sum():,} of {len(items):,} examples are longer than a row of {longest:,} tokens "
-            f"(the longest has {lengths.max():,}), and are {'cut' if batch.too_long == 'truncate' else 'dropped'}. "
+            f"{too_long.sum():,} of {len(items):,} examples are longer than a row of {longest:,} "
+            "tokens "
+            f"(the longest has {lengths.max():,}), and are "
+            f"{'cut' if batch.too_long == 'truncate' else 'dropped'}. "
             "See batch.length and batch.too_long."
         )
         if batch.too_long == "drop":

@@ -165,7 +165,8 @@ class Tagger(EncoderPredictor):
         for given in super().read(source, options):
             if "\t" in given.value.strip():
                 raise UserError(
-                    f"{given.where} holds a tab. Give a sentence on each line or, for CoNLL columns, end the file's name in .conll."
+                    f"{given.where} holds a tab. Give a sentence on each line or, for CoNLL "
+                    "columns, end the file's name in .conll."
                 )
             yield given
 
@@ -193,7 +194,8 @@ class Labelling(EncoderTask):
             if _TAG in ids:  # `plan` has no tags.
                 if tag not in ids[_TAG]:
                     raise UserError(
-                        f'loss.tag_weights names "{tag}", which is no tag of this data. {suggest(tag, ids[_TAG])}'
+                        f'loss.tag_weights names "{tag}", which is no tag of this data. '
+                        f"{suggest(tag, ids[_TAG])}"
                     )
                 weights[ids[_TAG][tag]] = weight
         return weights
@@ -214,7 +216,8 @@ class Labelling(EncoderTask):
         items = np.stack([numbers, 0 * numbers, examples.lengths("words"), lengths], 1)
         if len(long := numbers[lengths > room]):
             console.notice(
-                f"{len(long):,} sentence(s) are longer than a row of {longest:,} tokens, and are read in parts."
+                f"{len(long):,} sentence(s) are longer than a row of {longest:,} tokens, and are "
+                "read in parts."
             )
             parts = [
                 (n, *window)
@@ -257,7 +260,8 @@ class Labelling(EncoderTask):
         )
         return [
             *self.labels.describe(),
-            f"example: {'  '.join(f'{ex.spelled(split.tokenizer, ids)}/{tag}' for ids, tag in tagged)}",
+            "example: "
+            f"{'  '.join(f'{ex.spelled(split.tokenizer, ids)}/{tag}' for ids, tag in tagged)}",
         ]
 
     def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:

@@ -19,7 +19,8 @@ class LabelJudge:
         self._labels, self._with_tables, self._wanted = labels, with_tables, labels.wanted(answers)
         if (found := max(len(answer["labels"]) for answer in answers)) != len(labels.names):
             raise UserError(
-                f"the data to score has {found} label column(s), but the model has {len(labels.names)}: {', '.join(labels.names)}."
+                f"the data to score has {found} label column(s), but the model has "
+                f"{len(labels.names)}: {', '.join(labels.names)}."
             )
         for column, wanted in self._wanted.items():
             labels.report_unseen(column, wanted)

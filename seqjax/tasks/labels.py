@@ -86,13 +86,16 @@ class Labels:
             total, first = sum(counts.values()), next(iter(counts), "")
             if len(counts) < 2:
                 raise UserError(
-                    f'"{column}" has {f"only the label {first!r}" if counts else "no label"}, but a choice needs two or more.'
+                    f'"{column}" has {f"only the label {first!r}" if counts else "no label"}, but '
+                    "a choice needs two or more."
                 )
             words = sum(len(label.split()) * count for label, count in counts.items()) / total
             if (len(counts) > total / 2 and total >= 10) or words > 6:
                 report = (
-                    f'"{column}" has {len(counts):,} different labels in {total:,} examples, such as "{first[:60]}". '
-                    "Texts and labels look swapped: see the order of --columns, or of --source-lang and --target-lang."
+                    f'"{column}" has {len(counts):,} different labels in {total:,} examples, such '
+                    f'as "{first[:60]}". '
+                    "Texts and labels look swapped: see the order of --columns, or of "
+                    "--source-lang and --target-lang."
                 )
                 if len(counts) > 0.9 * total and total >= 50:
                     raise UserError(report)
@@ -111,7 +114,8 @@ class Labels:
         for column, counts in self.counts.items():
             ranked = sorted(counts, key=lambda label: -counts[label])
             lines.append(
-                f'labels:  {len(counts):,} in "{column}": {listed([f"{label} ({counts[label]:,})" for label in ranked])}'
+                f'labels:  {len(counts):,} in "{column}": '
+                f"{listed([f'{label} ({counts[label]:,})' for label in ranked])}"
             )
         return lines
 
@@ -120,7 +124,8 @@ class Labels:
             label for label in labels if label is not None and label not in self.ids[column]
         ]:
             console.notice(
-                f"{len(unseen):,} of the {len(labels):,} labels to score were not seen in training, and count as wrong: "
+                f"{len(unseen):,} of the {len(labels):,} labels to score were not seen in "
+                "training, and count as wrong: "
                 f"{listed(sorted(set(unseen)))}."
             )
 

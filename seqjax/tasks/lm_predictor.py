@@ -46,7 +46,8 @@ class Completer(Predictor):
             room = {n: self.prompter.context + 1 - len(ids) for n, ids in prompts.items()}
             if cut := sum(left < wanted for left in room.values()):
                 console.notice(
-                    f"beam search ends at the model's context, so {cut:,} text(s) get fewer than {wanted:,} new tokens."
+                    f"beam search ends at the model's context, so {cut:,} text(s) get fewer than "
+                    f"{wanted:,} new tokens."
                 )
             return {n: order._replace(limit=min(wanted, room[n])) for n, order in orders.items()}
         return orders

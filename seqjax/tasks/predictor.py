@@ -43,7 +43,8 @@ class Input(NamedTuple):
         texts = self.value.split("\t") if isinstance(self.value, str) else list(self.value)
         if len(texts) != 2:
             raise UserError(
-                f"{self.where}: expected two texts, with a tab between them on a line, but found {len(texts)}."
+                f"{self.where}: expected two texts, with a tab between them on a line, but found "
+                f"{len(texts)}."
             )
         return texts[0], texts[1]
 
@@ -104,7 +105,8 @@ class Predictor(abc.ABC):
 
     def embed(self, inputs: Sequence[Input]) -> np.ndarray:
         raise UserError(
-            f"a {self.config.task} model has no sentence vectors. Those of classify, similarity and tag-text do."
+            f"a {self.config.task} model has no sentence vectors. Those of classify, similarity "
+            "and tag-text do."
         )
 
 

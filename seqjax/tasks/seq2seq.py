@@ -81,7 +81,10 @@ class Seq2Seq(Task):
         is_empty = (examples.lengths("tokens") == 0) | (examples.lengths("second") == 0)
         if is_empty.any():
             dropping = self.config.batch.empty == "drop"
-            report = f"{is_empty.sum():,} of {len(numbers):,} pairs have an empty side, and are {'dropped' if dropping else 'kept'}. See batch.empty."
+            report = (
+                f"{is_empty.sum():,} of {len(numbers):,} pairs have an empty side, and are "
+                f"{'dropped' if dropping else 'kept'}. See batch.empty."
+            )
             if dropping and is_empty.all():
                 raise UserError(report)
             console.notice(report)

@@ -96,7 +96,8 @@ class SimilarityCodec(ExampleCodec):
                     else "Mend it; if it is a header, give --columns by name"
                 )
                 raise UserError(
-                    f'{each.first}: the score "{text[:60]}" is not a number.\n{remedy}. For classes, add --config.data.label_kind=class.'
+                    f'{each.first}: the score "{text[:60]}" is not a number.\n{remedy}. For '
+                    "classes, add --config.data.label_kind=class."
                 )
         return {"scores": [min(map(float, seen)), max(map(float, seen))]}
 
@@ -174,7 +175,8 @@ class Similarity(EncoderTask):
             self.labels.check()
         elif len(set(self.facts["scores"])) == 1:
             raise UserError(
-                f"every pair has the score {self.facts['scores'][0]:g}, so there is nothing to learn."
+                f"every pair has the score {self.facts['scores'][0]:g}, so there is nothing to "
+                "learn."
             )
         examples, tokenizer = Examples(split), split.tokenizer
         lengths = np.stack([examples.lengths(side) for side in _SIDES], 1) + ex.frame_size(

@@ -40,7 +40,8 @@ class TagTextCodec(PairCodec):
             tag, text = rest if len(rest) == 2 else _split_target(row)
             if not (tag.strip() and text.strip()):
                 raise UserError(
-                    f'{row.where}: expected "tag<TAB>text", but the {"text" if tag.strip() else "tag"} is empty. Mend the line.'
+                    f'{row.where}: expected "tag<TAB>text", but the '
+                    f"{'text' if tag.strip() else 'tag'} is empty. Mend the line."
                 )
         else:
             tag = text = ""
@@ -148,7 +149,7 @@ class TagText(Seq2Seq):
         return "overall", "accuracy", "macro_f1", *super().headlines()
 
     def scorer(self, split: Split, scope: Scope, mesh: Mesh) -> Scorer:
-        """ "loss" is the text's. "overall" is the mean of the tags' accuracy and chrF, from 0 to 1."""
+        """The loss is the text's. The overall score is the mean of accuracy and chrF / 100."""
         examples, score_texts = Examples(split), super().scorer(split, scope, mesh)
         with console.quiet():  # The texts' scorer has said how many are read.
             numbers = examples.in_scope(scope)

@@ -94,7 +94,8 @@ class Translator(Predictor):
         for each, ids in zip(given, prefixes, strict=True):
             if len(ids) >= self._context:
                 raise UserError(
-                    f"the prefix for {each.where} has {len(ids):,} tokens, but the model writes at most {self._context:,}."
+                    f"the prefix for {each.where} has {len(ids):,} tokens, but the model writes "
+                    f"at most {self._context:,}."
                 )
         sources = dict(zip(inputs, source_ids, strict=True))
         for number, found in self.translate(
@@ -119,7 +120,8 @@ class Translator(Predictor):
         for given, ids in zip(inputs, targets, strict=True):
             if len(ids) >= self._context:
                 raise UserError(
-                    f"{given.where}: the target has {len(ids) + 1:,} tokens, but the model writes at most {self._context:,}."
+                    f"{given.where}: the target has {len(ids) + 1:,} tokens, but the model writes "
+                    f"at most {self._context:,}."
                 )
 
         def run(numbers: np.ndarray, length: int) -> jax.Array:
@@ -143,7 +145,8 @@ class Translator(Predictor):
 
 def warn_all_empty() -> None:
     console.notice(
-        "every text that the model wrote is empty: it chooses the end token first. A model does that until it "
+        "every text that the model wrote is empty: it chooses the end token first. A model does "
+        "that until it "
         "has learned enough. Train for longer or on more pairs, or try --beam 1."
     )
 

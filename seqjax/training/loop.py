@@ -66,7 +66,8 @@ def run_updates(
                 and trainer.has_stalled(step, checkpoints.best_step)
             ):
                 console.say(
-                    f"stopping early: {trainer.task.best_by} has not improved since step {checkpoints.best_step:,}."
+                    f"stopping early: {trainer.task.best_by} has not improved since step "
+                    f"{checkpoints.best_step:,}."
                 )
                 last = True
             # Weights that give skipped updates are suspect, and must not push out good ones.

@@ -96,7 +96,8 @@ def _require_fitting(job: Job, start: Description) -> None:
     ours, theirs = TASKS[job.config.task].family, TASKS[start.config.task].family
     if ours != theirs:
         raise UserError(
-            f"the task {job.config.task} needs a model of the {ours} kind, but {job.init} is of the {theirs} kind.\n"
+            f"the task {job.config.task} needs a model of the {ours} kind, but {job.init} is of "
+            f"the {theirs} kind.\n"
             "Choose another --init, or a preset that suits this one."
         )
     if start.tokenizer.source and job.config.task not in PAIRED:

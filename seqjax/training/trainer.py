@@ -99,7 +99,8 @@ class Trainer:
         available = memory_bytes(self.mesh.local_devices[0])
         if available and needed > available:
             raise self._out_of_memory(
-                f"an update needs {needed / 2**30:.1f} GiB per device or more, and there are {available / 2**30:.1f}"
+                f"an update needs {needed / 2**30:.1f} GiB per device or more, and there are "
+                f"{available / 2**30:.1f}"
             )
 
     def update(

@@ -87,7 +87,7 @@ def test_a_short_input_is_not_changed_by_its_neighbours_and_scores_are_true(task
     beam = Beam(3, length_penalty=0, n_best=3)
     (alone,) = beam_search(case.stepper, case.prompts([short], 9), beam, END)
     # Others end sooner, so that the batch shrinks on the way.
-    batch = case.prompts([long, [4], short], 9)._replace(limits=[2, 0, 9])
+    batch = case.prompts([long, [4], short, [5], [6], [7]], 9)._replace(limits=[2, 0, 9, 1, 3, 1])
     together = beam_search(case.stepper, batch, beam, END)
     assert [h.tokens for h in together[2]] == [h.tokens for h in alone]
     assert together[1] == [(0, [])] and max(len(h.tokens) for h in together[0]) <= 2

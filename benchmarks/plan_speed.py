@@ -1,0 +1,31 @@
+"""Time and memory to plan an epoch of 4.5 million pairs, with lengths like those of WMT."""
+
+import resource
+import time
+
+import numpy as np
+
+from seqjax.data.buckets import BucketPlan
+
+PAIRS = 4_500_000
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(3.2, 0.6, (PAIRS, 1)) * rng.lognormal(0, 0.15, (PAIRS, 2))
+    lengths = lengths.clip(2, 256).astype(np.int64)
+    started = time.perf_counter()
+    plan = BucketPlan(np.arange(PAIRS)[:, None], lengths, 8192, 256, 8, seed=0)
+    seen = sum(len(plan[step].items) for step in range(plan.epoch_steps))
+    seconds, peak = (
+        time.perf_counter() - started,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    )
+    print(
+        f"{seen:,} pairs in {plan.epoch_steps:,} batches, {plan.real_share:.1%} real: "
+        f"{seconds:.1f} s, {peak} MiB"
+    )
+
+
+if __name__ == "__main__":
+    main()
