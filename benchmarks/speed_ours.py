@@ -14,6 +14,7 @@ from seqjax.config.loading import load_config
 from seqjax.config.schema import Config
 from seqjax.ops.kernels import choose_kernels
 from seqjax.ops.products import product
+from seqjax.text.loading import open_tokenizer
 
 
 def facts() -> dict[str, Any]:
@@ -44,12 +45,12 @@ def multiply(job: dict[str, Any]) -> None:
 
 def decode(job: dict[str, Any]) -> None:
     model = seqjax.load(job["model"], overrides={"precision.compute": job["precision"]})
+    tokenizer = open_tokenizer(job["model"])
     console.mute()
 
     def work() -> int:
-        # GPT-2 does not end a text of this prompt so soon, as speed.py checks.
         texts = model.predict([job["prompt"]] * job["rows"], max_new_tokens=job["new_tokens"])
-        return len(texts) * job["new_tokens"]
+        return sum(map(len, tokenizer.encode(texts)))  # Counted, since a text could end early.
 
     serve(work, facts)
 
