@@ -84,8 +84,7 @@ def compare(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     print(
         f"parameters: JoeyNMT has {peer['parameters']:,}\n"
         f"training: {rate:,.0f} target tokens/s against {peer['rate']:,.0f}: "
-        f"{rate / peer['rate']:.2f}×, "
-        f"or {targets / seconds / peer['rate']:.2f}× with compilation\n"
+        f"{rate / peer['rate']:.2f}×, or {targets / seconds / peer['rate']:.2f}× with compilation\n"
         f"beam 5: {warm:.1f} s against {peer['seconds']:.1f} s: {peer['seconds'] / warm:.2f}×, "
         f"or {peer['seconds'] / cold:.2f}× with compilation\n"
         f"BLEU after {seconds:.0f} s: {bleu[0]:.1f} against {bleu[1]:.1f}"

@@ -51,7 +51,7 @@ class DataConfig:
     )
     label_kind: str = setting(
         "auto",
-        "what a pair is labelled with; auto takes labels that are mostly numbers as scores",
+        "what a pair is labelled with; auto goes by the column's name and its values",
         choices=("auto", "score", "class"),
         tasks=("similarity",),
     )
@@ -169,6 +169,7 @@ class BatchConfig:
         "truncate",
         "what becomes of a bucketed example longer than a row",
         choices=("truncate", "drop"),
+        tasks=(*WRITING, "classify", "similarity"),
     )
     empty: str = setting(
         "drop",
@@ -333,6 +334,11 @@ class Config:
     @property
     def row_length(self) -> int:
         return self.batch.length or self.model.context
+
+    @property
+    def side_length(self) -> int:
+        """The most tokens in each text of a training pair. Both must fit the budget."""
+        return min(self.row_length, self.batch.tokens // 2)
 
 
 def _list_keys() -> dict[str, dataclasses.Field[Any]]:

@@ -16,16 +16,19 @@ from seqjax.text.tokenizer import Tokenizer
 
 
 class Located(NamedTuple):
+    """Files by the role that their names give them. If all have one role, they count as `train`."""
+
     train: Sequence[str]
     valid: Sequence[str] = ()
+    test: Sequence[str] = ()
 
 
 class Codec(abc.ABC):
     remembered: tuple[str, ...] = ()
     """The data.* settings that a trained model goes on reading files with."""
 
-    def locate(self, paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
-        """What `read` takes for the user's paths. A folder may bring its own validation files."""
+    def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
+        """What `read` takes for the user's paths."""
         files.require_existing(paths)
         return Located(paths)
 
@@ -40,6 +43,9 @@ class Codec(abc.ABC):
     @abc.abstractmethod
     def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
         """Given the survey of "train", and that of "valid" if it has files of its own."""
+
+    def vet(self, facts: Facts) -> None:  # noqa: B027
+        """Refuses training data that was clearly misread, before any of it is written."""
 
     @abc.abstractmethod
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:

@@ -1,11 +1,17 @@
 """CoNLL columns: a word and its tag on each line, and a blank line after each sentence."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from seqjax.data import formats
 from seqjax.data.sources import Source
 from seqjax.errors import UserError
+
+SUFFIXES = (".conll", ".conllu")
+
+# CoNLL-U numbers its words, and adds rows for contractions (1-2) and for elided words (1.1).
+_CONLL_U_COLUMNS, _NOT_A_WORD = 10, re.compile(r"\d+[-.]\d+")
 
 
 class Sentence(NamedTuple):
@@ -14,9 +20,14 @@ class Sentence(NamedTuple):
     tags: list[str]
 
 
-def read_sentences(source: Source, encoding: str, columns: str) -> Iterator[Sentence]:
-    """The word is the first column and the tag the last, unless `columns` numbers them."""
-    places, sentence, width = _places(columns), None, 0
+def read_sentences(
+    source: Source, encoding: str, columns: str, tagged: bool = True
+) -> Iterator[Sentence]:
+    """The word is the first column and the tag the last, unless `columns` numbers them.
+
+    Unless the file must be `tagged`, a column of words is enough.
+    """
+    places, sentence, width, has_tabs = _places(columns), None, 0, source.suffix == ".conllu"
     for where, line in formats.read_lines(source, encoding):
         line = line.strip(" \t")
         if not line or line.startswith("-DOCSTART-"):
@@ -24,18 +35,22 @@ def read_sentences(source: Source, encoding: str, columns: str) -> Iterator[Sent
                 yield sentence
             sentence = None
             continue
-        cells = line.split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
-        cells = [cell.strip(" ") for cell in cells]
+        has_tabs = has_tabs or "\t" in line
+        cells = (
+            [cell.strip(" ") for cell in line.split("\t")]
+            if "\t" in line
+            else [cell for cell in line.split(" ") if cell]
+        )
         # A comment stands before its sentence. The word "#" with its tag has a row's form.
-        if (
-            not sentence
-            and line.startswith("# ")
-            and "\t" not in line
-            and (len(cells) != (width or 2) or "=" in cells)
-        ):
+        may_be_comment = not sentence and line.startswith("# ") and "\t" not in line
+        if may_be_comment and (has_tabs or len(cells) != (width or 2) or "=" in cells):
+            continue
+        if len(cells) == _CONLL_U_COLUMNS and _NOT_A_WORD.fullmatch(cells[0]):
             continue
         width = width or len(cells)
-        if len(cells) != width or width < max(2, places[0] + 1, places[1] + 1) or "\r" in line:
+        if not tagged:
+            places = (places[0] if width > 1 else 0,) * 2
+        if len(cells) != width or width < max(1 + tagged, max(places) + 1) or "\r" in line:
             raise _ragged(where, line, len(cells), width)
         word, tag = (cells[place] for place in places)
         if not (word and tag):
@@ -67,6 +82,5 @@ def _ragged(where: str, line: str, found: int, width: int) -> UserError:
     expected = f", but the first line has {width}" if found != width else ", which is too few"
     return UserError(
         f"{where}: found {found} column(s){expected}.\nEach line is a word, then its tag, with a "
-        "tab "
-        "or spaces between them. A blank line ends a sentence."
+        "tab or spaces between them. A blank line ends a sentence."
     )

@@ -1,6 +1,5 @@
 """Examples with inputs and answers, from tables or from line-aligned files."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -16,80 +15,63 @@ ALIGNED: Columns = ("source line", "target line")
 """The columns of a row that comes from two line-aligned files."""
 
 _CONTAINERS = (*tables.SUFFIXES, *tables.SPREADSHEETS, ".zip", ".tar", ".tgz")
+_ROLES = {
+    "test": re.compile(r"(news|dev)?(test|tst)(a|b|s|set|ing)?"),
+    "valid": re.compile(r"(news)?dev|val|valid|validation"),
+}
 
 
 def _is_table(path: str) -> bool:
     return uncompressed(path).lower().endswith(_CONTAINERS)
 
 
-def locate(paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
-    """Tables, or else aligned files as source, target, source, target..."""
-    skipped = Skipped()
-    found = [parallel_text.expand(path, skipped) for path in paths]
-    everything = [file for files in found for file in files]
-    languages = {parallel_text.split_name(file)[1] for file in everything}
-    wanted = {data.source_lang.lower() or "src", data.target_lang.lower() or "tgt"}
-    are_named = everything == list(paths) and not languages & wanted
-    two_sides = are_named and len(paths) == 2 and not (data.source_lang and any(languages))
-    if two_sides and not any(map(_is_table, paths)) and not data.columns:
-        console.notice(f"{paths[0]} is taken as the sources, and {paths[1]} as their targets.")
-        return Located([_Side(path) for path in paths])
-    if are_named and (data.columns or not any(languages)):
-        return Located(paths)  # Tab-separated text, whatever its name.
-
-    groups: list[tuple[str, ...]]
-    if any(map(_is_table, everything)) and not languages & wanted:
-        groups = [(file,) for file in everything if _is_table(file) or file in paths]
-        for file in (file for file in everything if (file,) not in groups):
-            skipped.add("files that are not tables", file)
-    elif everything:
-        groups = [
-            tuple(map(_Side, pair)) for pair in parallel_text.pair_up(everything, data, skipped)
-        ]
-    else:
-        raise UserError(f"there are no files in {', '.join(paths)}.")
-    skipped.report()
-    return by_role(groups, paths, wants_valid)
-
-
 class _Side(str):
     """The path of one of two aligned files."""
 
 
-def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str], wants_valid: bool) -> Located:
-    """A folder often holds validation and test files too. Those are not trained on."""
+def locate(paths: Sequence[str], data: DataConfig) -> Located:
+    """Tables, or else aligned files as source, target, source, target..."""
+    skipped = Skipped()
+    found = [file for path in paths for file in parallel_text.expand(path, skipped)]
+    if not found:
+        raise UserError(f"there are no files in {', '.join(paths)}.")
+    languages = {parallel_text.split_name(file)[1] for file in found}
+    has_sides = languages & {data.source_lang.lower() or "src", data.target_lang.lower() or "tgt"}
+    are_named, has_tables = found == list(paths) and not has_sides, any(map(_is_table, found))
 
-    def role(group: tuple[str, ...]) -> str:
-        folder = next((path for path in named if group[0].startswith(os.path.join(path, ""))), None)
-        words = (
-            set(re.split(r"[\W\d_]+", os.path.relpath(group[0], folder).lower()))
-            if folder
-            else set()
-        )
-        return (
-            "test"
-            if "test" in words
-            else "valid"
-            if words & {"val", "valid", "validation", "dev"}
-            else "train"
-        )
+    groups: list[tuple[str, ...]]
+    if are_named and len(found) == 2 and not has_tables and (any(languages) or not data.columns):
+        console.notice(f"{found[0]} is taken as the sources, and {found[1]} as their targets.")
+        groups = [tuple(map(_Side, found))]
+    elif (has_tables and not has_sides) or (are_named and (data.columns or not any(languages))):
+        groups = [(file,) for file in found if _is_table(file) or file in paths]
+        for file in (file for file in found if (file,) not in groups):
+            skipped.add("files that are not tables", file)
+    else:
+        groups = [tuple(map(_Side, pair)) for pair in parallel_text.pair_up(found, data, skipped)]
+    skipped.report()
+    if isinstance(groups[0][0], _Side) and data.columns:
+        console.notice("--columns has no effect on line-aligned files.")
+    elif not isinstance(groups[0][0], _Side) and data.source_lang:
+        console.notice("--source-lang and --target-lang have no effect on tables. See --columns.")
+    return by_role(groups, paths)
 
-    roles = {
-        name: [file for group in groups if role(group) == name for file in group]
-        for name in ("train", "valid", "test")
-    }
+
+def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str]) -> Located:
+    """Goes by the part of each path that the user did not type, such as test in data/test.de."""
+    roles: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
+    for group in groups:
+        typed = max((path for path in named if group[0].startswith(path)), key=len, default="")
+        words = re.split(r"[\W\d_]+", group[0].removeprefix(typed).lower())
+        matches = (role for role, form in _ROLES.items() if any(map(form.fullmatch, words)))
+        roles[next(matches, "train")] += group
     if sum(map(bool, roles.values())) == 1:
-        return Located([file for group in groups for file in group])
-    if not roles["train"]:
-        raise UserError(
-            f"{', '.join(named)} holds both validation and test files. Name the ones that you mean."
+        roles = {"train": [file for group in groups for file in group]}
+    if len(roles["train"]) > len(groups[0]) and not set(roles["train"]) <= set(named):
+        console.notice(
+            f"these files are read as one set: {parallel_text.some(roles['train'], 12)}."
         )
-    valid = roles["valid"] if wants_valid else []
-    if valid:
-        console.notice(f"going by their names, these files are for validation: {', '.join(valid)}.")
-    if unused := roles["test"] + roles["valid"][len(valid) :]:
-        console.notice(f"going by their names, these files are left out: {', '.join(unused)}.")
-    return Located(roles["train"], valid)
+    return Located(**roles)
 
 
 def read_rows(

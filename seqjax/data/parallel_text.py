@@ -48,8 +48,8 @@ def pair_up(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> list[tu
     for language in languages:
         if not any(language in both for both in sides.values()):
             raise UserError(
-                f"no file has the language suffix .{language}, among {_some(paths)}. The suffixes "
-                f"found are: {found}.\n"
+                f"no file has the language suffix .{language}, among {some(paths, 3)}. The "
+                f"suffixes found are: {found}.\n"
                 "Give --source-lang and --target-lang, as in train.de and train.en; or name just "
                 "two files, source first."
             )
@@ -59,8 +59,8 @@ def pair_up(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> list[tu
     return [(both[languages[0]], both[languages[1]]) for both in sides.values()]
 
 
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
+def some(paths: Sequence[str], most: int) -> str:
+    return ", ".join(paths[:most]) + ", ..." * (len(paths) > most)
 
 
 def read_aligned(source: str, target: str, encoding: str) -> Iterator[tuple[str, str, str]]:

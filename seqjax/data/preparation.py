@@ -9,7 +9,7 @@ from typing import Any
 from seqjax import console, files
 from seqjax.config.schema import DataConfig
 from seqjax.data import sources
-from seqjax.data.codec import Codec
+from seqjax.data.codec import Codec, Located
 from seqjax.data.encoding import write_shards
 from seqjax.data.holdout import hold_out
 from seqjax.data.prepared import FORMAT_VERSION, JOURNAL, MANIFEST, Prepared, shard_fault
@@ -34,6 +34,8 @@ class Request:
     valid: Sequence[str] = ()
     tokenizer: Tokenizer | None = None
     """Takes the place of data.tokenizer."""
+    to_score: bool = False
+    """Whether `train` is really data to score a model on."""
 
     def paths(self) -> dict[str, Sequence[str]]:
         return {"train": self.train} | ({"valid": self.valid} if self.valid else {})
@@ -54,12 +56,15 @@ def settings_of(data: DataConfig) -> dict[str, Any]:
     return {k: v for k, v in dataclasses.asdict(data).items() if k not in ("builtin", "weights")}
 
 
+def learns_tokenizer(data: DataConfig) -> bool:
+    return data.tokenizer in TRAINED_KINDS or data.source_tokenizer in TRAINED_KINDS
+
+
 def prepare(request: Request, out: files.PathLike) -> Prepared:
     folder = files.resolve(out)
     request = _located(request)
     signature = files.fingerprint([sources.signature(paths) for paths in request.paths().values()])
-    specs = [spec for spec in (request.data.tokenizer, request.data.source_tokenizer) if spec]
-    if not request.tokenizer and not set(specs) & set(TRAINED_KINDS):
+    if not (request.tokenizer or learns_tokenizer(request.data)):
         request = dataclasses.replace(request, tokenizer=_make_tokenizer(request.data, {}))
     _earlier_work(folder)  # Before the lock leaves its mark in a folder that is not ours.
     with files.locked(folder, "prepare"):
@@ -69,9 +74,7 @@ def prepare(request: Request, out: files.PathLike) -> Prepared:
             _require_same(folder, earlier["settings"], request.settings())
         if not (earlier and finished and earlier["signature"] == signature):
             surveys = {name: _survey(request, paths) for name, paths in request.paths().items()}
-            if (
-                earlier
-            ):  # The files were touched or moved, which matters only if their text changed.
+            if earlier:  # The files were touched, which matters only if their text changed.
                 _require_same(folder, earlier["inputs"], _summaries(surveys))
             if not finished:
                 _write(request, folder, surveys, earlier, signature)
@@ -80,13 +83,24 @@ def prepare(request: Request, out: files.PathLike) -> Prepared:
 
 def _located(request: Request) -> Request:
     """With the very files that the user's paths stand for."""
-    codec, data = request.codec, request.data
-    found = codec.locate(
-        request.train, data, wants_valid=not request.valid and data.valid_fraction < 0
-    )
-    valid = (
-        codec.locate(request.valid, data, wants_valid=False).train if request.valid else found.valid
-    )
+
+    def locate(paths: Sequence[str], to_score: bool) -> Located:
+        found = request.codec.locate(paths, request.data) if paths else Located(())
+        if (found.valid or found.test) and (to_score or not found.train):
+            examples = ", ".join(role[0] for role in found if role)
+            raise UserError(
+                f"{', '.join(paths)} holds files of several roles, such as {examples}.\nName the "
+                "ones that you mean."
+            )
+        return found
+
+    found, valid = locate(request.train, request.to_score), locate(request.valid, True).train
+    unused = [*found.test, *found.valid]
+    if found.valid and not valid and request.data.valid_fraction < 0:
+        valid, unused = found.valid, [*found.test]
+        console.notice(f"going by their names, these files are for validation: {', '.join(valid)}.")
+    if unused := [file for file in unused if file not in valid]:
+        console.notice(f"going by their names, these files are left out: {', '.join(unused)}.")
     return dataclasses.replace(request, train=found.train, valid=valid)
 
 
@@ -170,6 +184,8 @@ def _write(
 
 def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokenizer) -> Manifest:
     facts = request.codec.facts(surveys, request.data, tokenizer)
+    if not request.to_score:
+        request.codec.vet(facts)
     return {
         "format_version": FORMAT_VERSION,
         "settings": request.settings(),

@@ -83,8 +83,8 @@ class Prepared:
         if tokenizer.fingerprint != self.manifest["tokenizer"]:
             raise UserError(
                 f"{self.folder} was prepared with another tokenizer "
-                f"({self.manifest['vocab_size']:,} "
-                f"tokens, fingerprint {self.manifest['tokenizer']}) than that of {owner} "
+                f"({self.manifest['vocab_size']:,} tokens, fingerprint "
+                f"{self.manifest['tokenizer']}) than that of {owner} "
                 f"({tokenizer.size:,} tokens, fingerprint {tokenizer.fingerprint}).\n"
                 f"Give the raw files instead, or prepare them again with --tokenizer {owner}."
             )

@@ -94,10 +94,10 @@ def _by_key(
 def _cell(where: str, name: str, value: Any) -> str:
     if isinstance(value, str):
         return value.replace("\r\n", "\n")
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    if value is None:
+    if value is None or value != value:  # pandas writes a missing value as NaN.
         return ""
+    if isinstance(value, int | float):
+        return json.dumps(value).removesuffix(".0")
     raise UserError(
         f'{where}: "{name}" should be text or a number, but is of type {type(value).__name__}.'
     )
@@ -133,7 +133,7 @@ def _delimited(
     for where, cells in itertools.chain([head] * numbered, rows):
         if not any(map(str.strip, cells)):
             cells = [""] * len(header)
-        elif len(cells) <= max(places) or any(map(str.strip, cells[len(header) :])):
+        elif len(cells) <= max(places) or len(cells) > len(header):
             raise UserError(
                 f"{where}: found {len(cells)} cell(s), but the first row has {len(header)}.\n"
                 f"Mend the row. A cell that holds {separator!r} or a line break needs quotes, in "

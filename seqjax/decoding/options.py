@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict
 
 from seqjax.decoding.beam import Beam
 from seqjax.decoding.sampling import Sampling
-from seqjax.errors import UserError, suggest
+from seqjax.errors import UserError
 
 _RANDOM = ("temperature", "top_k", "top_p", "seed")
 
@@ -35,9 +35,6 @@ class Decoding:
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """A default yields to what is asked for: a beam to sampling, and sampling to a beam."""
-        known = DecodingOptions.__annotations__
-        for name in options.keys() - known:
-            raise UserError(f'there is no decoding option "{name}". {suggest(name, known)}')
 
         def given(*names: str) -> dict[str, Any]:
             return {name: options[name] for name in names if name in options}

@@ -33,6 +33,8 @@ class Written(NamedTuple):
 class TextWriter:
     def __init__(self, stepper: Stepper, tokenizer: Tokenizer, batch_tokens: int):
         self._stepper, self._tokenizer, self._budget = stepper, tokenizer, batch_tokens
+        self.unfinished = 0
+        """Counts the texts that reached their limit before an end token or a stop string."""
 
     def write(
         self, orders: Mapping[int, Order], decoding: Decoding
@@ -77,6 +79,8 @@ class TextWriter:
                     -1
                 ] == end_id:
                     generation.finish(row)
+                else:
+                    self.unfinished += row not in generation.active
                 text = _settled(kept, decoding.stop) if row in generation.active else kept
                 if len(text) > shown[row]:
                     yield row, text[shown[row] :]
@@ -88,6 +92,7 @@ class TextWriter:
             self._stepper, self._prompts(orders), decoding.beam, self._tokenizer.end_id, penalty
         )
         for (prompt, *_), found in zip(orders, lists, strict=True):
+            self.unfinished += self._tokenizer.end_id not in found[0].tokens and not decoding.stop
             texts = (decode(prompt + tokens)[len(decode(prompt)) :] for _, tokens in found)
             yield [
                 Written(_before_stop(text, decoding.stop), h.score)

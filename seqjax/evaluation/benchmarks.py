@@ -91,8 +91,7 @@ def _hellaswag_question(where: str, row: dict[str, Any]) -> Question:
     if not (label.isdecimal() and int(label) < len(endings)):
         raise UserError(
             f'{where}: "label" must be the number of an ending, from 0, but is '
-            f"{row.get('label')!r}."
-            "\nHellaSwag's test file has no labels: use its validation file."
+            f"{row.get('label')!r}.\nHellaSwag's test file has no labels: use its validation file."
         )
     return Question(
         where, _without_markers(context), list(map(_without_markers, endings)), int(label)

@@ -11,7 +11,7 @@ from seqjax.errors import UserError
 from seqjax.evaluation.runtime import Runtime
 from seqjax.tasks.lm_predictor import NEW_TOKENS, Completer
 from seqjax.tasks.lm_prompts import Prompt, Prompter
-from seqjax.tasks.predictor import Options, decoding_of
+from seqjax.tasks.predictor import Options
 from seqjax.text.chat import Message
 
 
@@ -39,7 +39,7 @@ class _Talk:
     """A language model's side. A chat remembers its earlier turns."""
 
     def __init__(self, completer: Completer, options: Options):
-        self._completer, self._decoding = completer, decoding_of(options, SAMPLED)
+        self._completer, self._decoding = completer, SAMPLED.with_options(options)
         self.is_chat = options.get("chat", completer.prompter.prefers_chat)
         self._history: list[Message] = []
         self._turns = itertools.count()

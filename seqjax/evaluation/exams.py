@@ -117,6 +117,13 @@ def _open_split(runtime: Runtime, paths: Sequence[str]) -> Iterator[Split]:
         return
     with tempfile.TemporaryDirectory(prefix="seqjax-") as scratch:
         request = Request(
-            config.task, runtime.task.codec, config.data, 0, paths, (), runtime.tokenizer
+            config.task,
+            runtime.task.codec,
+            config.data,
+            0,
+            paths,
+            (),
+            runtime.tokenizer,
+            to_score=True,
         )
         yield prepare(request, scratch).held_out()

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from seqjax import console
-from seqjax.decoding.options import GREEDY, Decoding
+from seqjax.decoding.options import GREEDY, Decoding, DecodingOptions
+from seqjax.errors import UserError
 from seqjax.evaluation.benchmarks import split_query
 from seqjax.evaluation.runtime import open_runtime
 
@@ -51,4 +52,9 @@ def _decoding(settings: dict[str, Any]) -> Decoding:
     options["max_new_tokens"] = options.pop("max_gen_toks", options.get("max_new_tokens", 256))
     sampled = options.pop("do_sample", options.get("temperature", 0) > 0)
     options["temperature"] = options.get("temperature", 1.0) if sampled else 0.0
-    return GREEDY.with_options({"beam": options.pop("num_beams", 1), "stop": stop} | options)
+    options |= {"beam": options.pop("num_beams", 1), "stop": stop}
+    for name in options.keys() - DecodingOptions.__annotations__:
+        raise UserError(
+            f'this task asks for the decoding option "{name}", which the adapter lacks.'
+        )
+    return GREEDY.with_options(options)

@@ -6,12 +6,12 @@ import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from seqjax import console, files
-from seqjax.data import tables
+from seqjax.data import conll, tables
 from seqjax.data.parallel_text import lines_of
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.errors import UserError
@@ -53,13 +53,19 @@ def predict_file(runtime: Runtime, path: str, output: str | None, options: Optio
 
 def _read(runtime: Runtime, path: str, options: Options) -> Iterator[Input]:
     if path == "-":
-        sources: Iterable[Source] = [Source("standard input", "", sys.stdin.buffer, True, False)]
+        # Buffered, a read would wait for more than the line that was typed.
+        stream: Any = sys.stdin.buffer
+        stream = stream.raw if stream.isatty() else stream
+        sources: Iterable[Source] = [Source("standard input", "", stream, True, False)]
     else:
         sources = open_sources([path], Skipped())
     for source in sources:
         if not source.named:
             raise UserError(f"--input takes one file of text lines or a table, unlike {path}.")
-        if "data.columns" in runtime.chosen and source.suffix not in tables.SUFFIXES:
+        if (
+            "data.columns" in runtime.chosen
+            and source.suffix not in tables.SUFFIXES + conll.SUFFIXES
+        ):
             raise UserError(
                 f"--columns has no effect on {source.name}, which is not named as a table or as "
                 "JSON Lines."

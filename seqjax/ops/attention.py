@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from seqjax.ops.kernels import SPLASH_UNIT, Kernels
 from seqjax.ops.plain_attention import Dropout, plain_attention
-from seqjax.parallel.mesh import is_partitioned, spec
+from seqjax.parallel.mesh import is_partitioned, shard_count, spec
 
 _CAUSAL_BLOCK, _MOST_BLOCKS = 128, 4
 
@@ -37,8 +37,10 @@ def attention(
     kernel = _cudnn if kernels.attention == "cudnn" else functools.partial(_splash, interpret)
     if is_partitioned():
         # The compiler cannot split a fused kernel, so each device runs it on its rows and heads.
-        split = spec("batch", None, "heads", None)
-        specs = (split, split, split, spec("batch"))
+        # Decoding's batches may be too small to split.
+        rows = None if len(q) % shard_count(jax.sharding.get_abstract_mesh(), "batch") else "batch"
+        split = spec(rows, None, "heads", None)
+        specs = (split, split, split, spec(rows))
         kernel = jax.shard_map(kernel, in_specs=specs, out_specs=split, check_vma=False)
     q, k, v = (x.astype(kernels.dtype) for x in (q, k, v))
     return kernel(q, k, v, key_lengths)

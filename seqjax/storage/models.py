@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.config import values
 from seqjax.errors import UserError
 from seqjax.layers import lora
@@ -16,7 +16,7 @@ from seqjax.storage import hf_import
 from seqjax.storage.checkpoints import Checkpoint, best_or_latest, list_checkpoints
 from seqjax.storage.exports import EXPORT_FILE, open_export
 from seqjax.storage.hf_pooling import POOLING_FILES
-from seqjax.storage.run_folder import RUN_FILE, Description
+from seqjax.storage.run_folder import RUN_FILE, Description, read_config
 from seqjax.storage.tensors import INDEX_FILE
 from seqjax.text import hub
 from seqjax.text.loading import HUB_FILES
@@ -68,6 +68,11 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
             f"--average {count} needs a run with as many checkpoints, but {folder} has "
             f"{len(kept)}.\n"
             "train.keep says how many a run keeps."
+        )
+    keep = read_config(folder).train.keep
+    if count > keep:
+        console.notice(
+            f"the run keeps its last {keep}, so the mean takes in its older best checkpoint too."
         )
     models = [open_checkpoint(checkpoint) for checkpoint in kept[-count:]]
 

@@ -1,7 +1,7 @@
 """Classification: one label from each label column, for a text or a pair of texts."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -12,7 +12,8 @@ from seqjax.data.corpora import ALIGNED
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batch, Batches, Shape
 from seqjax.data.prepared import Split
-from seqjax.data.records import Record
+from seqjax.data.records import Facts, Record
+from seqjax.data.survey import Survey
 from seqjax.data.tables import Columns, Row
 from seqjax.errors import UserError
 from seqjax.tasks import examples as ex
@@ -20,7 +21,7 @@ from seqjax.tasks.encoders import EncoderTask, PooledPredictor, encoder_rows
 from seqjax.tasks.example_records import ExampleCodec, encode, label_cell
 from seqjax.tasks.examples import Examples
 from seqjax.tasks.label_metrics import LabelJudge
-from seqjax.tasks.predictor import Input, Prediction
+from seqjax.tasks.predictor import Input, Options, Prediction
 from seqjax.tasks.task import Metrics, Params, Scope, Scorer
 from seqjax.text.tokenizer import Ids, Tokenizer
 
@@ -29,7 +30,10 @@ _PAIR_JOINER = "+"
 
 
 class ClassCodec(ExampleCodec):
-    """--columns is TEXT,LABEL,LABEL... or, for pairs, TEXT+TEXT,LABEL..."""
+    """--columns is TEXT,LABEL,LABEL... or, for pairs, TEXT+TEXT,LABEL...
+
+    The fact "pairs" says that every example has two texts, and so every input must.
+    """
 
     defaults = (("text", "label"), ("text1", "text2", "label"))
 
@@ -67,6 +71,10 @@ class ClassCodec(ExampleCodec):
             labels=tuple(map(label_cell, names, cells)),
         )
 
+    def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
+        pairs = all(record.texts[1] for record in surveys["train"].sample)
+        return super().facts(surveys, data, tokenizer) | {"pairs": pairs}
+
 
 def two_texts(texts: Sequence[str]) -> tuple[str, str]:
     """One text is a pair too if it holds [SEP]. Otherwise the second is empty."""
@@ -93,6 +101,18 @@ def joined_lengths(tokenizer: Tokenizer, firsts: np.ndarray, seconds: np.ndarray
 
 
 class Classifier(PooledPredictor):
+    def check(self, options: Options, inputs: Iterator[Input]) -> None:
+        super().check(options, inputs)
+        for given in () if options.get("vectors") else inputs:
+            if not given.is_blank:
+                self._texts(given)
+
+    def _texts(self, given: Input) -> tuple[str, str]:
+        is_one = isinstance(given.value, str) and (
+            _SEPARATOR in given.value or not self.facts.get("pairs")
+        )
+        return two_texts([given.value] if is_one else given.pair())
+
     def logits(self, firsts: Sequence[Ids], seconds: Sequence[Ids]) -> np.ndarray:
         return np.array(
             self.reader.run("logits", *joined(self.tokenizer, firsts, seconds, self.reader.longest))
@@ -100,10 +120,7 @@ class Classifier(PooledPredictor):
 
     def answer(self, inputs: Sequence[Input], with_probabilities: bool) -> Iterator[Prediction]:
         places = [given.where for given in inputs]
-        pairs = (
-            two_texts([given.value] if isinstance(given.value, str) else given.pair())
-            for given in inputs
-        )
+        pairs = map(self._texts, inputs)
         firsts, seconds = (
             encode(self.tokenizer, side, places) for side in zip(*pairs, strict=True)
         )

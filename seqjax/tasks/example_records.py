@@ -21,6 +21,7 @@ from seqjax.data.sources import Skipped
 from seqjax.data.survey import Survey
 from seqjax.data.tables import Columns, Row
 from seqjax.errors import UserError
+from seqjax.tasks.labels import Labels
 from seqjax.text.tokenizer import Ids, Tokenizer, UnencodableText
 
 
@@ -43,8 +44,8 @@ class ExampleCodec(Codec):
             )
         return [given]
 
-    def locate(self, paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
-        return corpora.locate(paths, data, wants_valid)
+    def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
+        return corpora.locate(paths, data)
 
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         for row in corpora.read_rows(paths, data, self.columns(data), skipped):
@@ -56,6 +57,9 @@ class ExampleCodec(Codec):
 
     def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
         return label_facts(surveys["train"])
+
+    def vet(self, facts: Facts) -> None:
+        Labels(facts).refuse_swapped()
 
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:
         return {

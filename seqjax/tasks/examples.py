@@ -84,8 +84,7 @@ def report_cut(lengths: np.ndarray, longest: int, places: Sequence[str] = ()) ->
         first = f"; first: {places[cut[0]]}" if places else ""
         console.notice(
             f"{len(cut):,} text(s) are longer than the model's limit of {longest:,} tokens, and "
-            "only their "
-            f"start is read (the longest has {lengths.max():,}{first})."
+            f"only their start is read (the longest has {lengths.max():,}{first})."
         )
 
 
@@ -97,8 +96,7 @@ def training_plan(
     if too_long.any():
         report = (
             f"{too_long.sum():,} of {len(items):,} examples are longer than a row of {longest:,} "
-            "tokens "
-            f"(the longest has {lengths.max():,}), and are "
+            f"tokens (the longest has {lengths.max():,}), and are "
             f"{'cut' if batch.too_long == 'truncate' else 'dropped'}. "
             "See batch.length and batch.too_long."
         )

@@ -17,15 +17,15 @@ from jax.sharding import Mesh
 
 from seqjax import console
 from seqjax.config.schema import DataConfig
-from seqjax.data import corpora, parallel_text
+from seqjax.data import conll, corpora, parallel_text
 from seqjax.data.codec import Codec, Located
-from seqjax.data.conll import read_sentences
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batch, Batches, Shape
 from seqjax.data.prepared import Split
 from seqjax.data.records import Facts, Record
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.data.survey import Survey
+from seqjax.data.tables import Columns
 from seqjax.errors import UserError, suggest
 from seqjax.tasks import examples as ex
 from seqjax.tasks.encoders import EncoderPredictor, EncoderTask, encoder_rows
@@ -47,7 +47,7 @@ _NOTES = ("readme", "license", "licence")
 class TagCodec(Codec):
     remembered = ("columns",)
 
-    def locate(self, paths: Sequence[str], data: DataConfig, wants_valid: bool) -> Located:
+    def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
         skipped, groups = Skipped(), []
         for file in (file for path in paths for file in parallel_text.expand(path, skipped)):
             if file not in paths and os.path.basename(file).lower().startswith(_NOTES):
@@ -55,12 +55,12 @@ class TagCodec(Codec):
             else:
                 groups.append((file,))
         skipped.report()
-        return corpora.by_role(groups, paths, wants_valid) if groups else Located(paths)
+        return corpora.by_role(groups, paths) if groups else Located(paths)
 
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         for source in open_sources(paths, skipped):
             with reading(source.name):
-                for where, words, tags in read_sentences(source, data.encoding, data.columns):
+                for where, words, tags in conll.read_sentences(source, data.encoding, data.columns):
                     # Spaces part the words, so one inside a word becomes a no-break space.
                     text = " ".join(word.replace(" ", "\xa0") for word in words)
                     yield Record(("words",), (text,), where, labels=((_TAG, tuple(tags)),))
@@ -156,22 +156,23 @@ class Tagger(EncoderPredictor):
     def read(self, source: Source, options: Options) -> Iterator[Input]:
         """A sentence on each line, or CoNLL columns in a file that is named so."""
         data = self.config.data
-        if source.suffix == ".conll":
-            yield from (
-                Input(where, words)
-                for where, words, _ in read_sentences(source, data.encoding, data.columns)
-            )
+        if source.suffix in conll.SUFFIXES:
+            sentences = conll.read_sentences(source, data.encoding, data.columns, tagged=False)
+            yield from (Input(where, words) for where, words, _ in sentences)
             return
-        for given in super().read(source, options):
-            if "\t" in given.value.strip():
+        for number, given in enumerate(super().read(source, options)):
+            words = given.value.split()
+            ends_in_tag = not number and 1 < len(words) < 5 and words[-1] in self.labels.ids[_TAG]
+            if "\t" in given.value.strip() or ends_in_tag:
                 raise UserError(
-                    f"{given.where} holds a tab. Give a sentence on each line or, for CoNLL "
-                    "columns, end the file's name in .conll."
+                    f"{given.where} looks like CoNLL columns. Give a sentence on each line, or "
+                    "end the file's name in .conll."
                 )
             yield given
 
-    def input_columns(self, options: Options) -> Sequence[tuple[str, ...]]:
-        return [("text",)]
+    def input_columns(self, options: Options) -> Sequence[Columns]:
+        column = self.config.data.columns
+        return [("text" if not column or "," in column else column,)]
 
 
 class Labelling(EncoderTask):

@@ -10,6 +10,8 @@ from seqjax.errors import UserError
 from seqjax.tasks.labels import Answers, Labels
 from seqjax.tasks.task import Metrics
 
+_BARE = ("B", "I", "M", "E", "S", "O")
+
 Span = tuple[str, int, int]
 """Its type, first word and last word."""
 
@@ -104,9 +106,14 @@ def spans(tags: Sequence[str]) -> set[Span]:
 
 
 def judge_spans(
-    wanted: Iterable[Sequence[str]], chosen: Iterable[Sequence[str]]
+    wanted: Sequence[Sequence[str]], chosen: Iterable[Sequence[str]]
 ) -> tuple[Metrics, Metrics]:
     """Precision, recall and F1 of all spans, and a table of them for each type."""
+    if all(tag in _BARE for tags in wanted for tag in tags):  # As in word segmentation.
+        wanted, chosen = (
+            [[tag + "-span" * (tag != "O") for tag in tags] for tags in side]
+            for side in (wanted, chosen)
+        )
     right, real, guessed = (collections.Counter[str]() for _ in range(3))
     for ours, theirs in zip(map(spans, chosen), map(spans, wanted), strict=True):
         for counter, members in ((right, ours & theirs), (real, theirs), (guessed, ours)):

@@ -80,27 +80,30 @@ class Labels:
                 )
         return fields, cells
 
+    def refuse_swapped(self) -> None:
+        for column, counts in self.counts.items():
+            if len(counts) > 0.9 * sum(counts.values()) >= 45:
+                raise UserError(self._swapped(column))
+
+    def _swapped(self, column: str) -> str:
+        counts = self.counts[column]
+        return (
+            f'"{column}" has {len(counts):,} different labels among {sum(counts.values()):,}, such '
+            f'as "{next(iter(counts))[:60]}". Texts and labels look swapped: see the order of '
+            "--columns, or of --source-lang and --target-lang."
+        )
+
     def check(self) -> None:
         """Refuses labels that nothing can be learned from, and points out doubtful ones."""
         for column, counts in self.counts.items():
-            total, first = sum(counts.values()), next(iter(counts), "")
             if len(counts) < 2:
-                raise UserError(
-                    f'"{column}" has {f"only the label {first!r}" if counts else "no label"}, but '
-                    "a choice needs two or more."
-                )
+                found = f"only the label {next(iter(counts))!r}" if counts else "no label"
+                raise UserError(f'"{column}" has {found}, but a choice needs two or more.')
+            total, rare = sum(counts.values()), [label for label in counts if counts[label] == 1]
             words = sum(len(label.split()) * count for label, count in counts.items()) / total
-            if (len(counts) > total / 2 and total >= 10) or words > 6:
-                report = (
-                    f'"{column}" has {len(counts):,} different labels in {total:,} examples, such '
-                    f'as "{first[:60]}". '
-                    "Texts and labels look swapped: see the order of --columns, or of "
-                    "--source-lang and --target-lang."
-                )
-                if len(counts) > 0.9 * total and total >= 50:
-                    raise UserError(report)
-                console.notice(report)
-            elif rare := [label for label, count in counts.items() if count == 1]:
+            if len(counts) > total / 2 >= 5 or len(rare) > max(100, len(counts) / 3) or words > 6:
+                console.notice(self._swapped(column))
+            elif rare:
                 console.notice(f'these labels of "{column}" occur only once: {listed(rare)}.')
             spellings: dict[str, str] = {}
             for label in counts:
@@ -125,8 +128,7 @@ class Labels:
         ]:
             console.notice(
                 f"{len(unseen):,} of the {len(labels):,} labels to score were not seen in "
-                "training, and count as wrong: "
-                f"{listed(sorted(set(unseen)))}."
+                f"training, and count as wrong: {listed(sorted(set(unseen)))}."
             )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax.sharding import Mesh
 
 from seqjax import console
-from seqjax.data import formats
+from seqjax.data import formats, tables
 from seqjax.data.documents import read_messages, text_field
 from seqjax.data.sources import Source
 from seqjax.decoding.options import GREEDY, SAMPLED, Decoding, DecodingOptions
@@ -16,7 +16,7 @@ from seqjax.errors import UserError
 from seqjax.models.gpt import GPT
 from seqjax.tasks.lm_likelihood import LikelihoodScorer, Query
 from seqjax.tasks.lm_prompts import Prompter
-from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, decoding_of, written
+from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, written
 from seqjax.tasks.task import Params, Task
 from seqjax.text.tokenizer import Tokenizer, continuing
 
@@ -54,14 +54,14 @@ class Completer(Predictor):
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)
-        decoding_of(options, GREEDY)
+        GREEDY.with_options(options)
         for given in inputs:
             self._ids(given, options)
 
     def predict(
         self, inputs: Mapping[int, Input], options: Options
     ) -> Iterator[tuple[int, Prediction]]:
-        decoding = decoding_of(options, GREEDY)
+        decoding = GREEDY.with_options(options)
         orders = self.orders(
             {n: self._ids(given, options) for n, given in inputs.items()}, decoding
         )
@@ -70,7 +70,7 @@ class Completer(Predictor):
 
     def generate(self, prompt: str, options: Options) -> Iterator[str]:
         decoding, shaped = (
-            decoding_of(options, SAMPLED),
+            SAMPLED.with_options(options),
             self.prompter.shape(prompt, options.get("chat")),
         )
         orders = self.orders({0: self.prompter.encode(shaped, "the prompt")}, decoding)
@@ -90,12 +90,10 @@ class Completer(Predictor):
 
     def read(self, source: Source, options: Options) -> Iterator[Input]:
         column, is_json = self.config.data.columns, source.suffix in formats.JSON_LINES
-        if source.suffix in (".parquet", ".csv", ".tsv", ".xlsx"):
+        if not is_json and source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
             raise UserError(
                 f"--input takes one file of text lines or of JSON Lines, unlike {source.name}."
             )
-        if column and not is_json:
-            raise UserError(f"--columns has no effect on {source.name}, which is not JSON Lines.")
         for where, line in formats.read_lines(source, self.config.data.encoding):
             if not is_json or not line.strip():
                 yield Input(where, line)

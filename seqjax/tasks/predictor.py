@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from seqjax.data import tables
 from seqjax.data.formats import read_lines
 from seqjax.data.sources import Source
-from seqjax.decoding.options import Decoding, DecodingOptions, flag
+from seqjax.decoding.options import flag
 from seqjax.decoding.texts import Written
 from seqjax.errors import UserError, suggest
 from seqjax.tasks.task import Params, Task
@@ -66,7 +66,7 @@ class Predictor(abc.ABC):
 
     def __init__(self, task: Task, params: Params, tokenizer: Tokenizer, mesh: Mesh):
         self.config, self.params, self.tokenizer, self.mesh = task.config, params, tokenizer, mesh
-        self._codec = task.codec
+        self.facts, self._codec = task.facts, task.codec
 
     @abc.abstractmethod
     def predict(
@@ -108,11 +108,6 @@ class Predictor(abc.ABC):
             f"a {self.config.task} model has no sentence vectors. Those of classify, similarity "
             "and tag-text do."
         )
-
-
-def decoding_of(options: Options, default: Decoding) -> Decoding:
-    known = DecodingOptions.__annotations__
-    return default.with_options({name: options[name] for name in options if name in known})
 
 
 def written(found: Sequence[Written], field: str, as_list: bool) -> Prediction:

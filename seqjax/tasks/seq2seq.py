@@ -66,11 +66,6 @@ class Seq2Seq(Task):
         source_size = self.facts.get("source_vocab_size", 0)
         return EncoderDecoder(self.config.model, self.kernels, self.vocab_size, source_size)
 
-    @property
-    def longest(self) -> int:
-        """Of each side. Both must fit the budget."""
-        return min(self.config.row_length, self.config.batch.tokens // 2)
-
     def init(self, key: jax.Array) -> Params:
         one = jnp.ones((1, 1), jnp.int32)
         return self.model.clone(kernels=Kernels()).init(key, one, one[0], one)["params"]
@@ -89,16 +84,18 @@ class Seq2Seq(Task):
                 raise UserError(report)
             console.notice(report)
             numbers = numbers[~is_empty] if dropping else numbers
-        plan = ex.training_plan(numbers[:, None], lengths[numbers], self.longest, self.config)
+        plan = ex.training_plan(
+            numbers[:, None], lengths[numbers], self.config.side_length, self.config
+        )
         return Batches(plan, functools.partial(self.fill, examples, split.tokenizer))
 
     def stand_in_batches(self) -> Batches:
         def fill(items: np.ndarray, shape: Shape) -> Batch:
-            ids = ex.noise(items, self.longest, self.vocab_size)
+            ids = ex.noise(items, self.config.side_length, self.vocab_size)
             return pair_rows(ids, ids, 0, shape) | self.other_columns([{}] * len(items))
 
-        rows = self.config.batch.tokens // (2 * self.longest)
-        return ex.stand_in(Shape(rows, 2 * self.longest, self.longest), fill)
+        rows = self.config.batch.tokens // (2 * self.config.side_length)
+        return ex.stand_in(Shape(rows, 2 * self.config.side_length, self.config.side_length), fill)
 
     def fill(
         self, examples: Examples, tokenizer: Tokenizer, items: np.ndarray, shape: Shape
@@ -124,7 +121,7 @@ class Seq2Seq(Task):
         examples, tokenizer, first = Examples(split), split.tokenizer, np.arange(1)
         ex.warn_if_few(len(examples), self.enough_examples, pretrained)
         reader = tokenizer.source or tokenizer
-        source = ex.frame(reader, examples.read("tokens", first)[0], self.longest)
+        source = ex.frame(reader, examples.read("tokens", first)[0], self.config.side_length)
         target: Ids = np.append(examples.read("second", first)[0], tokenizer.end_id)
         return [
             f"source:  {ex.spelled(reader, source)}",
@@ -151,7 +148,7 @@ class Seq2Seq(Task):
 
     def flops_per_token(self) -> float:
         return self.model.flops_per_token(
-            min(self.longest, self.facts.get("longest_target", self.longest))
+            min(self.config.side_length, self.facts.get("longest_target", self.config.side_length))
         )
 
     def headlines(self) -> tuple[str, ...]:
@@ -159,7 +156,7 @@ class Seq2Seq(Task):
 
     def scorer(self, split: Split, scope: Scope, mesh: Mesh) -> Scorer:
         examples, tokenizer = Examples(split), split.tokenizer
-        numbers, longest = examples.in_scope(scope), self.config.model.context
+        numbers, longest = examples.in_scope(scope), self.config.row_length
         lengths = self._lengths(examples, tokenizer)[numbers]
         ex.report_cut(lengths.ravel(), longest)
         budget = max(scope.batch_tokens, 2 * longest)
@@ -178,7 +175,7 @@ class Seq2Seq(Task):
         def score(params: Params) -> Metrics:
             totals, weights = sums(params)
             found = token_metrics(totals["loss"], weights["loss"]) | {"examples": len(numbers)}
-            return judge(Translator(self, self.model, params, tokenizer, mesh)) | found
+            return judge(self.predictor(params, tokenizer, mesh)) | found
 
         return score
 

@@ -73,13 +73,12 @@ class SimilarityCodec(ExampleCodec):
                 'some pairs have a "score" and others a "label". Give them all the same.'
             )
         ((name, seen),) = surveys["train"].labels.items()
-        numeric = sum(
-            each.count for text, each in seen.items() if _number(text.replace(",", ".")) is not None
-        )
-        guess = {"score": "score", "label": "class"}.get(name.lower())
-        guess = guess or (
-            "score" if 2 * numeric >= sum(each.count for each in seen.values()) else "class"
-        )
+        numbers = {text: _number(text.replace(",", ".")) for text in seen}
+        numeric = sum(each.count for text, each in seen.items() if numbers[text] is not None)
+        is_numeric = 2 * numeric >= sum(each.count for each in seen.values())
+        if name.lower() == "label":  # Classes are often numbered.
+            is_numeric &= any(number % 1 for number in numbers.values() if number)
+        guess = "score" if is_numeric or name.lower() == "score" else "class"
         if (guess if data.label_kind == "auto" else data.label_kind) == "class":
             return super().facts(surveys, data, tokenizer)
         everywhere = (
@@ -162,17 +161,14 @@ class Similarity(EncoderTask):
         outputs = self.labels.size if self.facts.get("labels") else 0
         return Network(self.config.model, self.kernels, self.vocab_size, outputs)
 
-    @property
-    def longest(self) -> int:
-        """Of each text. Both must fit the budget."""
-        return min(self.config.row_length, self.config.batch.tokens // 2)
-
     def init(self, key: jax.Array) -> Params:
         return self.network.init_encoder(key) | self.network.init_head(key, pooled=True, inputs=4)
 
     def training_batches(self, split: Split) -> Batches:
         if self.network.outputs:
             self.labels.check()
+        elif self.config.loss.label_smoothing:
+            raise UserError("loss.label_smoothing has no effect on scores. Leave it out.")
         elif len(set(self.facts["scores"])) == 1:
             raise UserError(
                 f"every pair has the score {self.facts['scores'][0]:g}, so there is nothing to "
@@ -194,7 +190,9 @@ class Similarity(EncoderTask):
             }
 
         return Batches(
-            ex.training_plan(np.arange(len(examples))[:, None], lengths, self.longest, self.config),
+            ex.training_plan(
+                np.arange(len(examples))[:, None], lengths, self.config.side_length, self.config
+            ),
             fill,
         )
 
@@ -210,7 +208,7 @@ class Similarity(EncoderTask):
 
     def stand_in_batches(self) -> Batches:
         def fill(items: np.ndarray, shape: Shape) -> Batch:
-            ids = ex.noise(items, self.longest, self.vocab_size)
+            ids = ex.noise(items, self.config.side_length, self.vocab_size)
             wanted = (
                 np.ones((len(items), 1), np.int32)
                 if self.network.outputs
@@ -219,7 +217,11 @@ class Similarity(EncoderTask):
             return _pair_rows(ids, ids, shape) | {"wanted": wanted}
 
         return ex.stand_in(
-            Shape(self.config.batch.tokens // (2 * self.longest), 2 * self.longest, self.longest),
+            Shape(
+                self.config.batch.tokens // (2 * self.config.side_length),
+                2 * self.config.side_length,
+                self.config.side_length,
+            ),
             fill,
         )
 
@@ -227,7 +229,8 @@ class Similarity(EncoderTask):
         examples, tokenizer, first = Examples(split), split.tokenizer, np.arange(1)
         ex.warn_if_few(len(examples), 2000, pretrained)
         texts = (
-            ex.frame(tokenizer, examples.read(side, first)[0], self.longest) for side in _SIDES
+            ex.frame(tokenizer, examples.read(side, first)[0], self.config.side_length)
+            for side in _SIDES
         )
         shown = " | ".join(ex.spelled(tokenizer, ids) for ids in texts)
         kind = (

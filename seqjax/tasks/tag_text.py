@@ -74,7 +74,7 @@ class TagWriter(Translator):
         super().__init__(task, task.model, params, tokenizer, mesh)
         self._labels, config = task.labels, task.config
         self._encoder = Reader(
-            task.network, params, self.reader, config.batch.tokens, config.model.context, mesh
+            task.network, params, self.reader, config.batch.tokens, config.row_length, mesh
         )
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:

@@ -1,5 +1,6 @@
 """BLEU and chrF of what a model writes, through sacrebleu."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ class TextJudge:
         self._sources, self._references, self._scope = sources, references, scope
         # `force` only silences a warning that the text looks tokenized, which it logs every time.
         self._metrics = {
-            "bleu": BLEU(force=True, references=[references]),
+            "bleu": BLEU(tokenize=_splitting(references), force=True, references=[references]),
             "chrf": CHRF(references=[references]),
         }
 
@@ -38,6 +39,7 @@ class TextJudge:
             name: metric.corpus_score(texts, None).score for name, metric in self._metrics.items()
         }
         if offline:
+            translator.report_unfinished()
             signatures = {
                 f"{name}_signature": str(metric.get_signature())
                 for name, metric in self._metrics.items()
@@ -52,3 +54,10 @@ class TextJudge:
             for title, text in zip(("source", "wanted", "written"), shown, strict=True):
                 console.say(f"  {title + ':':<9}{textwrap.shorten(text, 150, placeholder=' ...')}")
         return metrics
+
+
+def _splitting(references: Sequence[str]) -> str:
+    """sacrebleu's tokenizer. Its usual one would take a sentence without spaces for one word."""
+    text = "".join(references[:1000])
+    kana, han = (len(re.findall(script, text)) for script in ("[\u3040-\u30ff]", "[\u4e00-\u9fff]"))
+    return "13a" if 3 * (kana + han) <= len(text) else "char" if 10 * kana > han else "zh"

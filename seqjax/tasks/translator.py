@@ -21,7 +21,7 @@ from seqjax.parallel.mesh import constrain
 from seqjax.tasks import examples as ex
 from seqjax.tasks.example_records import encode
 from seqjax.tasks.pair_rows import pair_rows
-from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, decoding_of, written
+from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, written
 from seqjax.tasks.row_runner import run_rows
 from seqjax.tasks.task import Params, Task
 from seqjax.text.tokenizer import Ids, Tokenizer
@@ -37,7 +37,7 @@ class Translator(Predictor):
         self, task: Task, model: EncoderDecoder, params: Params, tokenizer: Tokenizer, mesh: Mesh
     ):
         super().__init__(task, params, tokenizer, mesh)
-        self._model, self._context = model, task.config.model.context
+        self._model, self._context = model, task.config.row_length
         self._longest_target = task.facts["longest_target"]
         self.reader = tokenizer.source or tokenizer
         """The tokenizer of the sources."""
@@ -49,8 +49,8 @@ class Translator(Predictor):
 
     def decoding(self, options: Options) -> Decoding:
         usual = self.config.decode
-        return decoding_of(
-            options, Decoding(GREEDY.sampling, Beam(usual.beam, usual.length_penalty))
+        return Decoding(GREEDY.sampling, Beam(usual.beam, usual.length_penalty)).with_options(
+            options
         )
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
@@ -72,6 +72,14 @@ class Translator(Predictor):
         for number, found in self._writer.write(orders, decoding):
             start = self.tokenizer.decode(orders[number].prompt)
             yield number, [each._replace(text=(start + each.text).strip()) for each in found]
+
+    def report_unfinished(self) -> None:
+        if count := self._writer.unfinished:
+            console.notice(
+                f"{count:,} text(s) were cut at --max-new-tokens, or at the model's limit of "
+                f"{self._context:,} tokens."
+            )
+        self._writer.unfinished = 0
 
     def source_ids(self, inputs: Sequence[Input]) -> list[Ids]:
         places = [given.where for given in inputs]
@@ -103,6 +111,7 @@ class Translator(Predictor):
         ):
             empty += not found[0].text
             yield number, written(found, "target", "n_best" in options)
+        self.report_unfinished()
         if inputs and empty == len(inputs) and options.get("max_new_tokens") != 0:
             warn_all_empty()
 
@@ -146,8 +155,7 @@ class Translator(Predictor):
 def warn_all_empty() -> None:
     console.notice(
         "every text that the model wrote is empty: it chooses the end token first. A model does "
-        "that until it "
-        "has learned enough. Train for longer or on more pairs, or try --beam 1."
+        "that until it has learned enough. Train for longer or on more pairs, or try --beam 1."
     )
 
 

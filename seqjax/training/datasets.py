@@ -40,7 +40,16 @@ class Datasets:
         }
 
     def facts(self) -> Facts:
-        return functools.reduce(_merged, (split.facts for split in self.train.values()))
+        each = [split.facts for split in self.train.values()]
+        if len({tuple(facts.get("labels", ())) for facts in each}) > 1:
+            raise UserError(
+                f"the sets {', '.join(self.train)} differ in their label columns, so they cannot "
+                "be mixed."
+            )
+        scores = [score for facts in each for score in facts.get("scores", ())]
+        return functools.reduce(_merged, each) | (
+            {"scores": [min(scores), max(scores)]} if scores else {}
+        )
 
     def describe(self) -> str:
         def count(splits: dict[str, Split]) -> str:

@@ -71,7 +71,7 @@ def _require_data(job: Job) -> None:
     with console.quiet():  # Preparing the files gives the notices.
         for paths in (job.data, job.valid):
             if paths and not open_if_prepared(paths):
-                TASKS[job.config.task].codec.locate(paths, job.config.data, wants_valid=False)
+                TASKS[job.config.task].codec.locate(paths, job.config.data)
 
 
 def _require_shared(folder: files.Path) -> None:
@@ -121,7 +121,7 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(trainer.explaining_memory())
         stop = stack.enter_context(StopRequest())
-        clock = stack.enter_context(profiling(job.folder, steps, job.profile))
+        clock = stack.enter_context(profiling(job.folder, steps, job.profile and hosts.is_leader()))
         with clock.timing("starting"), trainer.compiling():
             state = _first_state(trainer, latest, job.init)
         log = MetricsLog(job.folder, steps.start) if hosts.is_leader() else None

@@ -8,9 +8,9 @@ from typing import Any
 
 from seqjax import console, files
 from seqjax.config import values
-from seqjax.config.schema import PAIRED, Config
+from seqjax.config.schema import PAIRED, Config, DataConfig
 from seqjax.config.validation import validate
-from seqjax.data.preparation import Request, prepare, settings_of
+from seqjax.data.preparation import Request, learns_tokenizer, prepare, settings_of
 from seqjax.data.prepared import Prepared, open_if_prepared
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
@@ -65,10 +65,9 @@ def establish(job: Job) -> Folders:
         start = Description.read(folder, RUN_FILE) if resuming else open_model(job.init).description
         _require_fitting(job, start)
         config, tokenizer = _inherit(job, start), start.tokenizer
-    elif resuming and not {config.data.tokenizer, config.data.source_tokenizer} & set(
-        TRAINED_KINDS
-    ):
+    elif resuming and not learns_tokenizer(config.data):
         tokenizer = stored_tokenizer(folder)
+    config = _as_prepared(job, config)
     validate(config)
     if resuming:
         run_folder.require_same_config(folder, config)
@@ -90,6 +89,21 @@ def establish(job: Job) -> Folders:
         run_folder.require_same_inputs(folder, inputs)
     Description(config, tokenizer, datasets.facts()).write(folder, RUN_FILE, inputs=inputs)
     return folders
+
+
+def _as_prepared(job: Job, config: Config) -> Config:
+    """A model goes on reading files as its prepared data was read, where the config is silent."""
+    if not (sets := open_if_prepared(job.data)):
+        return config
+    settings, usual = sets[0].manifest["settings"], DataConfig()
+    silent = (
+        name
+        for name in TASKS[config.task].codec.remembered
+        if getattr(config.data, name) == getattr(usual, name)
+    )
+    return values.update(
+        config, {"data": {name: settings[name] for name in silent if name in settings}}
+    )
 
 
 def _require_fitting(job: Job, start: Description) -> None:
@@ -152,7 +166,7 @@ def _prepare_data(
         train = [prepare(raw, job.folder / "data")]
     elif job.valid and not valid:
         raw = dataclasses.replace(
-            request(job.valid, valid_fraction=0), tokenizer=train[0].tokenizer
+            request(job.valid, valid_fraction=0), tokenizer=train[0].tokenizer, to_score=True
         )
         valid = [prepare(raw, job.folder / "valid")]
     return train, valid

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import seqjax
 from seqjax.config.schema import DataConfig
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
@@ -27,7 +28,7 @@ def read(tmp_path, monkeypatch):
             data = content if isinstance(content, bytes) else content.encode()
             (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
         codec, data = TASKS[task].codec, DataConfig(**settings)
-        records = codec.read(codec.locate(paths or list(files), data, True).train, data, Skipped())
+        records = codec.read(codec.locate(paths or list(files), data).train, data, Skipped())
         return [
             (*filter(None, r.texts), *(" ".join(values) for _, values in r.labels)) for r in records
         ]
@@ -51,23 +52,27 @@ def test_only_a_newline_ends_a_line_of_parallel_text(read, names, paths, setting
     assert read("seq2seq", files, paths, **settings) == [("a\rb", "x"), ("c\td", "y"), ("z",)]
 
 
-def test_a_folder_s_test_and_validation_files_are_not_trained_on(read, capsys):
-    files = {
-        f"d/{name}.{side}": f"{name}\n"
-        for name in ("train", "val", "test_2016", "latest")
-        for side in ("de", "en")
-    }
-    assert read("seq2seq", files | {"d/README": "?"}, ["d"], **DE_EN) == [
-        ("latest",) * 2,
-        ("train",) * 2,
-    ]
+@pytest.mark.parametrize("path", ["d", "d/c"])
+def test_test_and_validation_files_are_not_trained_on(read, capsys, path):
+    names = ("train", "val", "test_2016", "newstest2014", "latest")
+    files = {f"d/c.{name}.{side}": f"{name}\n" for name in names for side in ("de", "en")}
+    assert read("seq2seq", files, [path], **DE_EN) == [("latest",) * 2, ("train",) * 2]
+    assert read("seq2seq", {}, ["d/c.test_2016"], **DE_EN) == [("test_2016",) * 2]
+    settings = {"task": "seq2seq", "tokenizer": "char", "overrides": {"data": DE_EN}}
+    seqjax.prepare(path, "out", **settings)
     said = capsys.readouterr().err
-    assert (
-        "for validation: d/val.de, d/val.en" in said
-        and "left out: d/test_2016.de" in said
-        and "d/README" in said
+    assert "for validation: d/c.val.de, d/c.val.en" in said and "valid: 1 records" in said
+    assert "left out: d/c.newstest2014.de" in said and "one set: d/c.latest.de" in said
+    with pytest.raises(UserError, match="files of several roles"):
+        seqjax.prepare("d/c.train", "other", valid=path, **settings)
+
+
+def test_conll_u_s_extra_rows_are_no_words(read):
+    rows = [("1-2", "zum", "_"), ("1", "zu", "ADP"), ("2", "dem", "DET")]
+    text = "# newdoc\n" + "".join(
+        f"{n}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for n, word, tag in rows
     )
-    assert read("seq2seq", {}, ["d/test_2016"], **DE_EN) == [("test_2016",) * 2]
+    assert read("label", {"a.conllu": text}, columns="2,4") == [("zu dem", "ADP DET")]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +132,7 @@ def test_a_folder_s_test_and_validation_files_are_not_trained_on(read, capsys):
             {},
             "line 3: this is not valid CSV",
         ),
+        ("classify", {"a.csv": "text,label,note\nHello, world,pos,\n"}, {}, "line 2: found 4 cell"),
         ("classify", {"a.csv": "text,label,label\na,b,c\n"}, {}, "once each"),
         ("classify", {"a.csv": "a,b\n"}, {"columns": "1,3"}, "the columns here are 1 to 2"),
         (
@@ -164,7 +170,11 @@ def test_a_fault_is_named(read, task, files, settings, message):
         ("a.csv.gz", '"say ""a"", b",-,x\nc,-,1\n', "1,3"),
         ("a.tsv", 'q\tkind\nsay "a", b\tx\nc\t1\n', "q,kind"),
         ("a.txt", 'text\tlabel\n"say ""a"", b"\tx\nc\t1\n', ""),
-        ("a.jsonl", '{"text": "say \\"a\\", b", "label": "x"}\n\n{"label": 1, "text": "c"}\n', ""),
+        (
+            "a.jsonl",
+            '{"text": "say \\"a\\", b", "label": "x"}\n\n{"label": 1.0, "text": "c"}\n',
+            "",
+        ),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, name, content, columns):

@@ -40,7 +40,7 @@ def test_plain_attention_matches_jax_with_grouped_heads(length, keys, lengths, d
 
 @pytest.mark.parametrize(
     ("length", "keys", "lengths", "devices"),
-    [(256, 256, None, 1), (150, 150, None, 4), (40, 150, [150, 7], 4)],
+    [(256, 256, None, 1), (150, 150, None, 4), (40, 150, [150, 7], 4), (40, 150, [150, 7], 8)],
 )
 def test_splash_matches_plain_attention(use_devices, length, keys, lengths, devices):
     inputs, lengths = (

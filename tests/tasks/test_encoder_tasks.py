@@ -208,6 +208,10 @@ def test_300_words_get_300_tags_with_a_limit_of_64(tmp_path, cli):
     assert tags == ["B-ANIMAL", "O", "B-COLOUR"] * 100
     inputs = write_lines(tmp_path / "in", ["hund " + "x" * 200 + " \u200b rot"])
     assert len(cli("predict", tmp_path / "run", "--input", inputs)[1].split()) == 4
+    words = write_lines(tmp_path / "words.conll", ["hund", "und", "", "rot"])
+    assert cli("predict", tmp_path / "run", "--input", words)[1] == "B-ANIMAL O\nB-COLOUR\n"
+    columns = write_lines(tmp_path / "columns.txt", ["hund B-ANIMAL"])
+    assert "looks like CoNLL" in cli("predict", tmp_path / "run", "--input", columns)[2]
     with pytest.raises(seqjax.UserError, match=r'names "B-ANIMALS".*Did you mean "B-ANIMAL"'):
         seqjax.train(
             "label",
@@ -217,24 +221,27 @@ def test_300_words_get_300_tags_with_a_limit_of_64(tmp_path, cli):
         )
 
 
-def test_pairs_with_classes(tmp_path):
+@pytest.mark.parametrize(("task", "columns"), [("similarity", "1,2,3"), ("classify", "1+2,3")])
+def test_pairs_with_classes_from_prepared_data(tmp_path, task, columns):
     texts = [" ".join(words) for words in phrases(200)]
     rows = [
         (a, b, "same" if a == b else "other")
         for a, c in zip(texts, texts[::-1], strict=True)
         for b in (a, c)
     ]
-    data = write_csv(tmp_path / "a.csv", rows)
+    table, run = write_csv(tmp_path / "a.csv", rows), tmp_path / "run"
+    data = seqjax.prepare(table, tmp_path / "data", task=task, overrides={"data.columns": columns})
     seqjax.train(
-        "similarity",
+        task,
         data=data,
-        out=tmp_path / "run",
-        overrides=QUICK | NARROW | {"data.columns": "1,2,3"},
+        out=run,
+        overrides=QUICK | {"model.layers": 1, "model.width": 32, "train.steps": 300},
     )
-    assert seqjax.load(tmp_path / "run").predict([("rot", "rot"), ("rot", "hund und")]) == [
-        "same",
-        "other",
-    ]
+    model = seqjax.load(run)
+    assert model.predict([("rot", "rot"), "rot\thund und"]) == ["same", "other"]
+    assert model.evaluate(table)["accuracy"] > 0.75, "it reads the file as `prepare` did"
+    with pytest.raises(seqjax.UserError, match="expected two texts"):
+        model.predict(["rot"])
 
 
 @pytest.mark.parametrize(
@@ -258,6 +265,12 @@ def test_pairs_with_classes(tmp_path):
             [("text1", "text2", "score"), ("a", "b", "3,5")],
             {},
             "decimals with a point",
+        ),
+        (
+            "similarity",
+            [("text1", "text2", "label"), *[("a", "b", 0.5)] * 2],
+            {},
+            "every pair has the score",
         ),
         ("similarity", [("a", "b", 1)] * 2, {"data.columns": "1,2,3"}, "nothing to learn"),
         (
@@ -312,3 +325,4 @@ def test_spans_are_read_as_conlleval_reads_them():
     }
     whole, table = judge_spans([["B-X", "I-X", "B-Y"]], [["B-X", "B-X", "B-Y"]])
     assert whole == {"f1": 0.4, "precision": 1 / 3, "recall": 0.5} and table["Y"]["f1"] == 1
+    assert judge_spans([["B", "I", "I", "B"]], [["B", "I", "O", "B"]])[0]["f1"] == 0.5

@@ -10,6 +10,7 @@ import sacrebleu
 
 import seqjax
 from seqjax.decoding.texts import TextWriter, Written
+from seqjax.tasks import text_metrics
 from tests.examples import SMALL, english, phrases, write_lines, write_task
 from tests.support import assert_close, kept_steps, logged, make_task, random_params, saved_arrays
 
@@ -66,6 +67,8 @@ def test_it_learns_to_translate_and_its_scores_are_sacrebleu_s(translator, cli, 
 
 def test_generate_n_best_prefixes_and_scores(translator, cli, tmp_path, monkeypatch):
     assert cli("generate", translator, "--prompt", "rot hund")[1] == "red dog\n"
+    _, out, said = cli("generate", translator, "--prompt", "rot hund", "--max-new-tokens", 1)
+    assert out == "red\n" and "1 text(s) were cut" in said
     model = seqjax.load(translator)
     (best,) = model.predict(["rot hund"], n_best=3, length_penalty=0)
     assert [entry["score"] for entry in best] == sorted(
@@ -215,3 +218,10 @@ def test_the_gpt_has_a_beam_too(trained, cli):
     out = cli("generate", trained, "--prompt", "the ", "--beam", 3, "--max-new-tokens", 6)[1]
     assert out == f"the {found[0]['text']}\n"
     assert "has no effect" in cli("eval", trained, "--data", trained / "data", "--beam", 2)[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "splitting"), [("A dog.", "13a"), ("一只狗在跑。", "zh"), ("犬が走っている。", "char")]
+)
+def test_bleu_splits_scripts_without_spaces(text, splitting):
+    assert text_metrics._splitting([text]) == splitting
