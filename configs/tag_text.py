@@ -10,10 +10,14 @@ def get_config(pretrained: bool = False) -> ConfigDict:
     config.data.lowercase = False  # Answers are written in their own case.
     config.model.decoder_layers = 2
     config.batch.update(tokens=2048, buckets=3)
-    config.loss.label_smoothing = 0.1
-    config.train.update(epochs=12.0, min_steps=300, validations=4)
-    config.decode.beam = 1
+    config.model.dropout = 0.1
+    config.train.update(epochs=10.0, min_steps=300, validations=3)
+    # A small model falls into loops in a long answer, unless repeats are held back.
+    config.decode.update(beam=1, repetition_penalty=1.5)
     if pretrained:
         config.optimizer.learning_rate = 5e-4  # The decoder is new.
         config.train.epochs = 5.0
+    else:
+        config.model.width = 192
+        config.optimizer.learning_rate = 0.008
     return config

@@ -59,7 +59,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 WRITING = tuple(_FLAGS)[:10]
 PREDICTING = (*WRITING, "n_best", "prefixes", "probabilities", "vectors")
-SCORING = ("beam", "length_penalty", "stride")
+SCORING = ("beam", "length_penalty", "repetition_penalty", "stride")
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

@@ -277,6 +277,9 @@ class DecodeConfig:
     length_penalty: float = setting(
         1.0, "likewise for --length-penalty", at_least=0, at_most=10, free=True, tasks=PAIRED
     )
+    repetition_penalty: float = setting(
+        1.0, "likewise for --repetition-penalty", above=0, free=True, tasks=PAIRED
+    )
 
 
 @dataclass(frozen=True)

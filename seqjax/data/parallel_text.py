@@ -69,18 +69,20 @@ def read_aligned(source: str, target: str, encoding: str) -> Iterator[tuple[str,
         contextlib.closing(lines_of(source, encoding)) as left,
         contextlib.closing(lines_of(target, encoding)) as right,
     ):
-        for count, (first, second) in enumerate(itertools.zip_longest(left, right)):
-            if first is None or second is None:
-                counts = [
-                    count + (line is not None) + sum(1 for _ in rest)
-                    for line, rest in ((first, left), (second, right))
-                ]
-                raise UserError(
-                    f"{source} has {counts[0]:,} line(s), but {target} has {counts[1]:,}, so they "
-                    "are out of step.\n"
-                    "Each line of one must match the same line of the other. Blank lines count too."
-                )
-            yield second[0], first[1], second[1]
+        counts, in_step = [0, 0], True
+        for first, second in itertools.zip_longest(left, right):
+            counts = [counts[0] + bool(first), counts[1] + bool(second)]
+            if first and second:
+                in_step = bool(first[1].strip()) == bool(second[1].strip())
+                yield second[0], first[1], second[1]
+            else:  # Blank lines at one file's end are harmless, if the last pair was whole.
+                in_step = in_step and not (first or second)[1].strip()
+    if counts[0] != counts[1] and not in_step:
+        raise UserError(
+            f"{source} has {counts[0]:,} line(s), but {target} has {counts[1]:,}, so they are out "
+            "of step.\n"
+            "Each line of one must match the same line of the other. Blank lines count too."
+        )
 
 
 def lines_of(path: str, encoding: str) -> Generator[tuple[str, str], None, None]:

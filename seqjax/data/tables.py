@@ -61,10 +61,9 @@ def _missing(
     names = [name.strip() for name in found]
     wanted = " or ".join(f'"{",".join(columns)}"' for columns in choices)
     listed = ", ".join(f'"{name[:40]}"' for name in names[:20])
-    example = ",".join([*names, *choices[0][len(names) :]][: len(choices[0])])
-    remedy = (
-        f"Name yours with --columns, in that order{f': --columns {example}' * (len(example) < 60)}."
-    )
+    example = ",".join(names[: len(choices[0])])
+    is_apt = all(names) and len(set(names)) >= len(choices[0]) and len(example) < 60
+    remedy = f"Name yours with --columns, in that order{f': --columns {example}' * is_apt}."
     if has_header:
         numbers = ",".join(str(n + 1) for n in range(len(choices[0])))
         remedy += f" If the first line is no header, number them: --columns {numbers}."
@@ -106,6 +105,8 @@ def _cell(where: str, name: str, value: Any) -> str:
 def _delimited(
     lines: Iterator[tuple[str, str]], source: Source, choices: Sequence[Columns]
 ) -> Iterator[Row]:
+    if source.suffix == ".csv":  # Excel's "CSV (Macintosh)" ends its lines in a carriage return.
+        lines = ((where, part) for where, line in lines for part in line.split("\r"))
     lines = itertools.dropwhile(lambda line: not line[1].strip(" \t,;"), lines)
     if not (first := next(lines, None)):
         return

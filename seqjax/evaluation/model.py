@@ -75,7 +75,7 @@ class Model:
         limit: int | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """The metrics of `seqjax eval --json`. The options are stride, beam and length_penalty."""
+        """The metrics of `seqjax eval --json`. Its other flags are options here."""
         syllabus = Syllabus(files.as_list(data), benchmark, limit, _given(options))
         with open_exam(self._runtime, syllabus) as exam:
             return exam.score(self._runtime.params)

@@ -40,8 +40,10 @@ def _cpu_contract(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
     a, b = (with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in (a, b))
     axes = ((a.ndim - 1,), (right.index(left[-1]),)), (batch, batch)
     result = jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
-    # The barriers keep XLA from folding a transposition back into the product.
-    return result if left[-2] == out[-2] else jax.lax.optimization_barrier(result).mT
+    # The barriers keep XLA from folding a transposition into the product after it has chosen the
+    # kernel. jax 0.10 would then fail, when the program runs.
+    result = jax.lax.optimization_barrier(result)
+    return result if left[-2] == out[-2] else result.mT
 
 
 def few_rows(x: jax.Array, rows: jax.Array, kernels: Kernels) -> jax.Array:

@@ -36,6 +36,7 @@ class ClassCodec(ExampleCodec):
     """
 
     defaults = (("text", "label"), ("text1", "text2", "label"))
+    needed_texts = 1
 
     def columns(self, data: DataConfig) -> Sequence[Columns]:
         if not data.columns:

@@ -29,6 +29,8 @@ class ExampleCodec(Codec):
     remembered: tuple[str, ...] = ("columns", "source_lang", "target_lang")
     defaults: tuple[Columns, ...]
     """The columns that a table may have, unless --columns names others."""
+    needed_texts = 0
+    """How many of a labelled record's texts must not be empty."""
 
     @abc.abstractmethod
     def record(self, row: Row, data: DataConfig) -> Record: ...
@@ -52,6 +54,8 @@ class ExampleCodec(Codec):
             record = self.record(row, data)
             if record.labels and not any(values for _, values in record.labels):
                 skipped.add("rows without a label", record.where)
+            elif record.labels and not all(record.texts[: self.needed_texts]):
+                skipped.add("rows without a text", record.where)
             else:
                 yield record
 

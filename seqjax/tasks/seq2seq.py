@@ -58,7 +58,7 @@ class PairCodec(ExampleCodec):
 class Seq2Seq(Task):
     codec = PairCodec()
     family = "encoder"
-    scoring_options = ("beam", "length_penalty")
+    scoring_options = ("beam", "length_penalty", "repetition_penalty")
     enough_examples = 2000
 
     @functools.cached_property

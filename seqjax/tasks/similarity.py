@@ -50,6 +50,7 @@ def _number(text: str) -> float | None:
 class SimilarityCodec(ExampleCodec):
     remembered = (*ExampleCodec.remembered, "label_kind")
     defaults = ((*_TEXTS, "score"), (*_TEXTS, "label"))
+    needed_texts = 2
 
     def input_columns(self, data: DataConfig) -> Sequence[Columns]:
         return [

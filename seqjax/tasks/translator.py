@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from seqjax import console
 from seqjax.data.plans import Shape
 from seqjax.decoding.beam import Beam
-from seqjax.decoding.options import GREEDY, Decoding, DecodingOptions
+from seqjax.decoding.options import Decoding, DecodingOptions
+from seqjax.decoding.sampling import Sampling
 from seqjax.decoding.stepper import Stepper
 from seqjax.decoding.texts import Order, TextWriter, Written
 from seqjax.errors import UserError
@@ -49,9 +50,8 @@ class Translator(Predictor):
 
     def decoding(self, options: Options) -> Decoding:
         usual = self.config.decode
-        return Decoding(GREEDY.sampling, Beam(usual.beam, usual.length_penalty)).with_options(
-            options
-        )
+        greedy = Sampling(temperature=0, repetition_penalty=usual.repetition_penalty)
+        return Decoding(greedy, Beam(usual.beam, usual.length_penalty)).with_options(options)
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)

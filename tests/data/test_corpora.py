@@ -67,6 +67,12 @@ def test_test_and_validation_files_are_not_trained_on(read, capsys, path):
         seqjax.prepare("d/c.train", "other", valid=path, **settings)
 
 
+def test_blank_lines_at_one_file_s_end_are_harmless_unless_a_line_went_missing(read):
+    assert read("seq2seq", {"a.de": "1\n\n \n", "a.en": "1\n"}, **DE_EN) == [("1", "1")]
+    with pytest.raises(UserError, match="out of step"):
+        read("seq2seq", {"a.de": "1\n2\n\n", "a.en": "2\n\n"}, **DE_EN)
+
+
 def test_conll_u_s_extra_rows_are_no_words(read):
     rows = [("1-2", "zum", "_"), ("1", "zu", "ADP"), ("2", "dem", "DET")]
     text = "# newdoc\n" + "".join(
@@ -167,6 +173,7 @@ def test_a_fault_is_named(read, task, files, settings, message):
     [
         ("a.csv", f'{BOM}text,label\r\n"say ""a"", b",x\r\n\r\nc,1\r\n', ""),
         ("a.csv", '\n Label ;TEXT;note\nx ;"say ""a"", b";\n;;\n1;c;\n', ""),
+        ("a.csv", 'text,label\r"say ""a"", b",x\rc,1\r,2\r', ""),
         ("a.csv.gz", '"say ""a"", b",-,x\nc,-,1\n', "1,3"),
         ("a.tsv", 'q\tkind\nsay "a", b\tx\nc\t1\n', "q,kind"),
         ("a.txt", 'text\tlabel\n"say ""a"", b"\tx\nc\t1\n', ""),

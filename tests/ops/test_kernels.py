@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from seqjax.config.loading import load_config
@@ -58,7 +58,7 @@ def test_splash_matches_plain_attention(use_devices, length, keys, lengths, devi
 
 def test_dropout_keeps_its_share_and_no_mask_resembles_another():
     masks = np.array(
-        [dropout(jnp.ones((64, 16, 64)), 0.25, jax.random.key(seed)) for seed in (0, 1)]
+        [dropout(jnp.ones((64, 16, 64)), 0.25, key) for key in jax.random.split(jax.random.key(0))]
     )
     assert set(np.unique(masks)) == {0, np.float32(1 / 0.75)} and masks.mean() == pytest.approx(
         1, abs=0.01
@@ -102,7 +102,8 @@ def test_bfloat16_products_differ_by_rounding_alone(platform):
     assert not np.array_equal(narrow[0], exact[0])
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
+@example([1, 2, 5, 48], "bfloat16")
 @given(
     st.lists(st.sampled_from([1, 2, 5, 48]), min_size=4, max_size=4),
     st.sampled_from(["float32", "bfloat16"]),

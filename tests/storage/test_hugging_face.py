@@ -93,7 +93,7 @@ def test_sharded_bfloat16_files_without_a_prefix_load_onto_a_mesh(llama, tmp_pat
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
     use_devices(4)
     assert_close(loaded_logits(folder, mesh={"fsdp": 2, "tensor": 2}), llama[1], 3e-2)
-    table = seqjax.load(folder, overrides={"mesh.fsdp": 4})._params["token_table"]
+    table = seqjax.load(folder, overrides={"mesh.fsdp": 4})._runtime.params["token_table"]
     assert table.addressable_shards[0].data.shape == (128, 8)
 
 

@@ -165,7 +165,7 @@ def test_predict_writes_one_line_per_line_in_order(cli, tuned, tmp_path):
 def test_a_generated_newline_never_adds_a_line(capsys):
     from seqjax.evaluation.predictions import write_predictions
 
-    write_predictions(["a\nb\r\nc\u2028d\n", "", "e"], None)
+    write_predictions([(text, [text], {}) for text in ("a\nb\r\nc\u2028d\n", "", "e")], None)
     assert capsys.readouterr().out == "a b c d\n\ne\n"
 
 
@@ -221,7 +221,7 @@ def test_lora_trains_only_adapters_and_export_merges_them(cli, trained, pairs, t
     assert all(
         "lora" in name for name, x in arrays.items() if name.startswith("optimizer") and x.ndim
     )
-    start = seqjax.load(trained)._params
+    start = seqjax.load(trained)._runtime.params
     np.testing.assert_array_equal(
         arrays["params['blocks']['mlp']['up']['kernel']"], start["blocks"]["mlp"]["up"]["kernel"]
     )
