@@ -3,7 +3,7 @@
 python benchmarks/translation.py --peer PYTHON_WITH_JOEYNMT TRAIN_PREFIX VALID_PREFIX de en
 
 seqjax trains first. JoeyNMT then gets as long as that took, compilation included. Each translates
-the validation sources with beam 5.
+the first validation sources with beam 5.
 """
 
 import argparse
@@ -25,11 +25,11 @@ from seqjax.tasks.examples import Examples
 SIZE = {"model": {"layers": 3, "decoder_layers": 3, "width": 128, "heads": 4, "mlp_width": 344}}
 
 
-def write_ids(split: Split, prefix: pathlib.Path) -> None:
+def write_ids(split: Split, prefix: pathlib.Path, most: int | None = None) -> None:
     """Token ids as words, so that the peer spends no time on tokenizing."""
     examples = Examples(split)
     for column, side in (("tokens", "src"), ("second", "trg")):
-        rows = examples.read(column, np.arange(len(examples)))
+        rows = examples.read(column, np.arange(len(examples))[:most])
         prefix.with_suffix(f".{side}").write_text(
             "".join(f"{' '.join(map(str, ids))}\n" for ids in rows)
         )
@@ -47,17 +47,18 @@ def compare(options: argparse.Namespace, scratch: pathlib.Path) -> None:
     )
     data = Prepared(folder)
     train, valid, decode = data.split("train"), Examples(data.split("valid")), data.tokenizer.decode
-    sources = [decode(ids) for ids in valid.read("tokens", np.arange(len(valid)))]
-    references = [answer["text"] for answer in valid.answers(np.arange(len(valid)))]
+    scored = np.arange(len(valid))[: options.sentences]
+    sources = [decode(ids) for ids in valid.read("tokens", scored)]
+    references = [answer["text"] for answer in valid.answers(scored)]
 
     # Without its validation split, so that neither side spends time on it.
     manifest = data.manifest | {"splits": data.manifest["splits"] | {"valid": []}}
     write_ids(train, scratch / "train")
-    write_ids(data.split("valid"), scratch / "valid")
+    write_ids(data.split("valid"), scratch / "valid", options.sentences)
     (scratch / "data" / "manifest.json").write_text(json.dumps(manifest))
 
     started = time.perf_counter()
-    length = {"train.epochs": options.epochs, "train.checkpoint_every": 0}
+    length = {"train.epochs": options.epochs, "train.min_steps": 0, "train.checkpoint_every": 0}
     run = seqjax.train("translate-small", data=folder, out=scratch / "run", overrides=SIZE | length)
     seconds = time.perf_counter() - started
     lines = [
@@ -98,7 +99,8 @@ def main() -> None:
     parser.add_argument(
         "--peer", required=True, help="a Python that has joeynmt and importlib_metadata"
     )
-    parser.add_argument("--epochs", type=int, default=2, help="of seqjax")
+    parser.add_argument("--epochs", type=int, default=1, help="of seqjax")
+    parser.add_argument("--sentences", type=int, default=256, help="to translate")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/compiled"
         compare(parser.parse_args(), pathlib.Path(scratch))

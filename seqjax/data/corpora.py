@@ -26,7 +26,7 @@ def _is_table(path: str) -> bool:
 
 
 class _Side(str):
-    """The path of one of two aligned files."""
+    """The path of one of two aligned files. `read_rows` takes any other path for a table."""
 
 
 def locate(paths: Sequence[str], data: DataConfig) -> Located:

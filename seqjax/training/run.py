@@ -101,7 +101,8 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     task = TASKS[config.task](config, run.tokenizer.size, run.facts, choose_kernels(config, device))
     trainer = Trainer(task, datasets.batches(task), mesh)
     validate, kept = datasets.validator(task, mesh), list_checkpoints(job.folder)
-    if ((config.train.best_by and task.best_by) or config.train.patience) and not validate:
+    best_by = task.best_by  # A name that the task lacks is refused now, not at a validation.
+    if (config.train.best_by or config.train.patience) and not validate:
         raise UserError("train.best_by and train.patience need validation data. Give --valid.")
     latest = kept[-1] if kept else None
     steps = range(latest.step if latest else 0, trainer.steps)
@@ -135,11 +136,7 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
         with hosts.failing_together(), trainer.explaining_memory():
             last = run_updates(trainer, state, steps, validate, writer, reporter, stop)
     hosts.on_leader(lambda: run_folder.record_length(job.folder, last))
-    best = (
-        f"; the best by {task.best_by} is step {writer.best_step:,}"
-        if 0 < writer.best_step < last
-        else ""
-    )
+    best = f"; the best by {best_by} is step {writer.best_step:,}" * (0 < writer.best_step < last)
     console.say(f"finished {last:,} updates{best}; saved in {job.folder}")
 
 
