@@ -17,10 +17,11 @@ INPUTS = ["rot hund", "", "klein katze und blau"]
 
 @pytest.fixture(scope="module", params=sorted(set(TASKS) - {"lm"}))
 def case(request, tmp_path_factory):
-    """20 updates on one device, through several buckets and epochs."""
+    """20 updates on one device, through more than an epoch."""
     task, folder = request.param, tmp_path_factory.mktemp(request.param)
     data, valid = write_task(task, folder / "train"), write_task(task, folder / "valid", 5, seed=1)
     settings = SMALL | {"task": task, "optimizer.learning_rate": 3e-3, "train.steps": 20}
+    settings["batch.buckets"] = 2 if task == "seq2seq" else 1  # Each shape is compiled many times.
 
     def train(out, **changes):
         seqjax.train(settings | changes, data=data, valid=valid, out=out)
@@ -50,9 +51,8 @@ def test_a_mesh_with_accumulation_agrees_with_one_device(case, use_devices, tmp_
     updates = next(
         line for line in capsys.readouterr().err.splitlines() if line.startswith("updates:")
     )
-    assert updates.count("×") == 2 and float(updates.split()[-2]) > 1, (
-        "two shapes, and past an epoch"
-    )
+    assert updates.count("×") == case.settings["batch.buckets"]
+    assert float(updates.split()[-2]) > 1, "the run should pass an epoch's end"
     assert_agree(run, case.run)
 
 
