@@ -2,7 +2,7 @@
 
 python benchmarks/recipes.py TEXT_FILES
 
-Both presets are shrunk alike. Each rate is the best of those tried for it on the validation split.
+Both presets are shrunk alike. Their rates were chosen on the validation split, from a few tries.
 Times are those of whole commands, with an empty compilation cache.
 """
 
@@ -19,7 +19,7 @@ import seqjax
 SIZE = {"model.layers": 4, "model.width": 128, "model.heads": 4, "model.context": 128}
 SIZE |= {"batch.tokens": 2048, "train.eval_every": 0, "train.checkpoint_every": 0}
 USUAL = {"train.steps": 1200, "optimizer.learning_rate": 3e-3, "optimizer.warmup": 0.1}
-FAST = {"train.steps": 260, "optimizer.learning_rate": 0.015, "model.mlp_width": 340}
+FAST = {"train.steps": 440, "optimizer.learning_rate": 0.015, "model.mlp_width": 340}
 
 
 def main() -> None:
