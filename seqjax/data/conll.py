@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from seqjax.data import formats
+from seqjax.data import formats, limits
 from seqjax.data.sources import Source
 from seqjax.errors import UserError
 
@@ -12,6 +12,7 @@ SUFFIXES = (".conll", ".conllu")
 
 # CoNLL-U numbers its words, and adds rows for contractions (1-2) and for elided words (1.1).
 _CONLL_U_COLUMNS, _NOT_A_WORD = 10, re.compile(r"\d+[-.]\d+")
+_BREAK_IT = "Put a blank line after each sentence."
 
 
 class Sentence(NamedTuple):
@@ -28,12 +29,13 @@ def read_sentences(
     Unless the file must be `tagged`, a column of words is enough.
     """
     places, sentence, width, has_tabs = _places(columns), None, 0, source.suffix == ".conllu"
+    size = 0
     for where, line in formats.read_lines(source, encoding):
-        line = line.strip(" \t")
+        line = line.strip(" \t\r")
         if not line or line.startswith("-DOCSTART-"):
             if sentence:
                 yield sentence
-            sentence = None
+            sentence, size = None, 0
             continue
         has_tabs = has_tabs or "\t" in line
         cells = (
@@ -58,6 +60,13 @@ def read_sentences(
         sentence = sentence or Sentence(where, [], [])
         sentence.words.append(word)
         sentence.tags.append(tag)
+        if (size := size + len(word) + len(tag)) > limits.RECORD_CHARACTERS:
+            raise limits.too_long(sentence.where, "the sentence", _BREAK_IT)
+        if len(sentence.words) > limits.SENTENCE_WORDS:
+            raise UserError(
+                f"{sentence.where}: the sentence is longer than the limit of "
+                f"{limits.SENTENCE_WORDS:,} words.\n{_BREAK_IT}"
+            )
     if sentence:
         yield sentence
 

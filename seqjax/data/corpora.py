@@ -44,9 +44,12 @@ def locate(paths: Sequence[str], data: DataConfig) -> Located:
         console.notice(f"{found[0]} is taken as the sources, and {found[1]} as their targets.")
         groups = [tuple(map(_Side, found))]
     elif (has_tables and not has_sides) or (are_named and (data.columns or not any(languages))):
-        groups = [(file,) for file in found if _is_table(file) or file in paths]
-        for file in (file for file in found if (file,) not in groups):
-            skipped.add("files that are not tables", file)
+        groups, named = [], set(paths)
+        for file in found:
+            if _is_table(file) or file in named:
+                groups.append((file,))
+            else:
+                skipped.add("files that are not tables", file)
     else:
         groups = [tuple(map(_Side, pair)) for pair in parallel_text.pair_up(found, data, skipped)]
     skipped.report()
@@ -60,14 +63,16 @@ def locate(paths: Sequence[str], data: DataConfig) -> Located:
 def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str]) -> Located:
     """Goes by the part of each path that the user did not type, such as test in data/test.de."""
     roles: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
+    paths = set(named)
     for group in groups:
-        typed = max((path for path in named if group[0].startswith(path)), key=len, default="")
+        starts = (group[0][:size] for size in range(len(group[0]), 0, -1))
+        typed = next((start for start in starts if start in paths), "")
         words = re.split(r"[\W\d_]+", group[0].removeprefix(typed).lower())
         matches = (role for role, form in _ROLES.items() if any(map(form.fullmatch, words)))
         roles[next(matches, "train")] += group
     if sum(map(bool, roles.values())) == 1:
         roles = {"train": [file for group in groups for file in group]}
-    if len(roles["train"]) > len(groups[0]) and not set(roles["train"]) <= set(named):
+    if len(roles["train"]) > len(groups[0]) and not set(roles["train"]) <= paths:
         console.notice(
             f"these files are read as one set: {parallel_text.some(roles['train'], 12)}."
         )
@@ -88,5 +93,5 @@ def read_rows(
             skipped.add("files that are not tables", table.name)
             continue
         with reading(table.name):
-            rows = tables.read_table(table, data.encoding, choices)
+            rows = tables.read_table(table, data.encoding, choices, skipped)
             yield from (row for row in rows if any(map(str.strip, row.cells)))

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seqjax.config.schema import DataConfig
-from seqjax.data import formats
+from seqjax.data import formats, tables
 from seqjax.data.records import PAIR, TEXT, Record, pieces
 from seqjax.data.sources import Skipped, Source, open_sources, reading
 from seqjax.errors import UserError
 
 _KNOWN = (".txt", ".snt", ".parquet", *formats.JSON_LINES)
-_TABLES = (".csv", ".tsv", ".xlsx")
+_TABLES = (".csv", ".tsv", *tables.SPREADSHEETS)
+_FIELDS = (*TEXT, *PAIR, "messages")
 
 
 def read_documents(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
@@ -34,7 +35,7 @@ def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record
             'Parquet.\nSave it as JSON Lines, with "text" or with "prompt" and "completion".'
         )
     elif source.suffix == ".parquet":
-        for where, row in formats.read_parquet(source, columns or (*TEXT, *PAIR, "messages")):
+        for where, row in formats.read_parquet(source, columns or _FIELDS):
             yield from _from_row(where, row, columns)
     elif source.suffix in formats.JSON_LINES:
         for where, row in formats.read_json_lines(source, data.encoding):
@@ -74,6 +75,7 @@ def _separated(lines: Iterable[tuple[str, str]], separator: str) -> Iterator[Rec
 def _from_row(where: str, row: dict[str, Any], columns: tuple[str, ...]) -> Iterator[Record]:
     if len(columns) > 2:
         raise UserError("--columns takes one field of text, or a prompt's and a completion's.")
+    row = _respelled(row, columns or _FIELDS)
     if not columns:
         if row.get("messages") is not None:
             columns = ("messages",)
@@ -92,6 +94,12 @@ def _from_row(where: str, row: dict[str, Any], columns: tuple[str, ...]) -> Iter
         yield Record(roles, texts, where)
     else:
         yield from pieces([text_field(where, row, columns[0])], where)
+
+
+def _respelled(row: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """With a field such as "Text" under its wanted name, unless another has that very name."""
+    missing = {formats.field_key(name): name for name in names if name not in row}
+    return {missing.pop(formats.field_key(key), key): value for key, value in row.items()}
 
 
 def read_messages(where: str, messages: Any) -> list[tuple[str, str]]:
@@ -114,7 +122,7 @@ def text_field(
 ) -> str:
     """A field's text, as it would be read from a file of its own."""
     if name not in row:
-        found = ", ".join(row) or "none"
+        found = ", ".join(key[:40] for key in itertools.islice(row, 20)) or "none"
         raise UserError(f'{where}: there is no "{name}" field; found {found}.\nAdd it{remedy}.')
     text = row[name]
     if not isinstance(text, str):

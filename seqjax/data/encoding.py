@@ -14,6 +14,7 @@ from seqjax.data.shards import Packed, ShardWriter, pack
 from seqjax.text.tokenizer import Tokenizer
 
 _GROUP_CHARACTERS = 1 << 20
+_GROUP_RECORDS = 1 << 15  # A very short record takes far more memory than its text does.
 # Each group is encoded on all cores. A second one keeps them busy while Python packs the first.
 _GROUPS_IN_FLIGHT = 2
 
@@ -83,7 +84,7 @@ def _groups(
             continue
         groups[split].append(record)
         sizes[split] += record.size
-        if sizes[split] >= size:
+        if sizes[split] >= size or len(groups[split]) >= _GROUP_RECORDS:
             sizes[split] = 0
             yield split, groups.pop(split)
     yield from groups.items()

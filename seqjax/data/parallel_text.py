@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from seqjax.config.schema import DataConfig
 from seqjax.data import formats
-from seqjax.data.sources import Skipped, list_files, open_sources, reading, uncompressed
+from seqjax.data.sources import Skipped, is_litter, list_files, open_sources, reading, uncompressed
 from seqjax.errors import UserError
 
 _PLAIN = re.compile(r"\.(snt|txt)$", re.IGNORECASE)
@@ -19,7 +19,8 @@ def expand(path: str, skipped: Skipped) -> list[str]:
     if not os.path.exists(path):
         folder, prefix = os.path.split(path)
         names = sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else []
-        if found := [name for name in names if name.startswith(f"{prefix.rstrip('.')}.")]:
+        start = f"{prefix.rstrip('.')}."
+        if found := [name for name in names if name.startswith(start) and not is_litter(name)]:
             return [os.path.join(folder, name) for name in found]
     return [file for file, _ in list_files([path], skipped)]
 

@@ -3,11 +3,14 @@
 import bz2
 import collections
 import contextlib
+import errno
+import functools
 import gzip
 import hashlib
 import io
 import lzma
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -19,6 +22,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Self
 
 from seqjax import console, files
+from seqjax.data import limits
 from seqjax.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -26,13 +30,15 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# Large dumps are often packed with `zstd --long=31`, which the library refuses by default.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".tgz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": zstd.open,
-    ".zstd": zstd.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 _DAMAGE = (
     OSError,
@@ -43,8 +49,17 @@ _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
 )
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
-_MAX_NESTING = 8
+_LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # GNU's long names, and pax attributes.
+_LITTER = re.compile(
+    r"""
+    \..* | ~\$.* | .*~ | \#.*\#                   # Hidden files; editors' locks and backups.
+    | __macosx | icon\r
+    | (eh)?thumbs\.db | desktop\.ini | \$recycle\.bin | system\ volume\ information
+    | .*[:\uf03a]zone\.identifier                 # Beside downloads that are copied into WSL.
+    | lost\+found | @eadir
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +97,8 @@ def open_sources(paths: Sequence[str], skipped: Skipped) -> Iterator[Source]:
     """Every file under `paths`, in sorted or archive order. Read each before taking the next."""
     for path, named in list_files(paths, skipped):
         with reading(path), open(path, "rb") as stream:
-            yield from _unwrap(Source(path, _suffix(path), stream, named, True), skipped, 0)
+            source = Source(path, _suffix(path), stream, named, True)
+            yield from _unwrap(source, skipped, _Meter(source), 0)
 
 
 def list_files(paths: Sequence[str], skipped: Skipped) -> Iterator[tuple[str, bool]]:
@@ -120,6 +136,8 @@ def reading(name: str) -> Iterator[None]:
     except (PermissionError, FileNotFoundError) as error:
         raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise  # From the temporary copy that `seekable` makes. The file itself is sound.
         raise UserError(
             f"{name} is damaged, cut short or misnamed: {error}.\nFetch or pack it again."
         ) from error
@@ -146,9 +164,9 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
-def _is_litter(member: str) -> bool:
-    parts = [part for part in member.split("/") if part not in (".", "..")]
-    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in parts)
+def is_litter(member: str) -> bool:
+    """Whether an operating system or an editor left this relative path behind."""
+    return any(_LITTER.fullmatch(part) for part in member.split("/") if part not in (".", ".."))
 
 
 def _is_ours(folder: str) -> bool:
@@ -165,37 +183,69 @@ def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]
         names = sorted(os.listdir(folder))
     for name in names:
         path = os.path.join(folder, name)
-        if _is_litter(name):
+        if is_litter(name):
             continue
-        if not os.path.isdir(path):
+        if os.path.isfile(path) or not os.path.exists(path):  # A broken link is named when opened.
             yield path
+        elif not os.path.isdir(path):
+            skipped.add("pipes and devices", path)
         elif _is_ours(path):
             skipped.add("folders that seqjax wrote", path)
         else:
             yield from _walk(path, skipped, above | {real})
 
 
-def _unwrap(source: Source, skipped: Skipped, depth: int) -> Iterator[Source]:
-    if depth > _MAX_NESTING:
-        raise UserError(f"{source.name} lies more than {_MAX_NESTING} archives deep. Unpack it.")
+class _Meter:
+    """Counts all that is unpacked from one file on disk, against how much of it has been read."""
+
+    def __init__(self, source: Source):
+        self._source, self._packed, self._unpacked = source, 0, 0
+
+    def add(self, size: int) -> None:
+        self._unpacked += size
+        self._packed = max(self._packed, self._source.stream.tell())  # A zip is read out of order.
+        limits.check_expansion(self._source.name, self._packed, self._unpacked)
+
+
+class _Metered(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], meter: _Meter):
+        self._stream, self._meter = stream, meter
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        self._meter.add(len(data))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _unwrap(source: Source, skipped: Skipped, meter: _Meter, depth: int) -> Iterator[Source]:
+    if depth > limits.ARCHIVE_DEPTH:
+        raise UserError(
+            f"{source.name} lies under more than {limits.ARCHIVE_DEPTH} layers of archives and "
+            "compression, which is the limit. Unpack it first."
+        )
     if decompress := _DECOMPRESSORS.get(source.suffix):
         inner_suffix = _suffix(source.name[: -len(source.suffix)])
-        with reading(source.name), io.BufferedReader(decompress(source.stream)) as stream:
+        with reading(source.name), decompress(source.stream) as unpacked:
+            stream = io.BufferedReader(_Metered(unpacked, meter))
             # OpenWebText's urlsf_subset00-1_data.xz is a tar, and only its header says so.
             is_tar = source.suffix == ".tgz" or stream.peek(262)[257:262] == b"ustar"
             inner = Source(
                 source.name, ".tar" if is_tar else inner_suffix, stream, source.named, False
             )
-            yield from _unwrap(inner, skipped, depth + 1)
+            yield from _unwrap(inner, skipped, meter, depth + 1)
     elif list_members := {".tar": _tar_members, ".zip": _zip_members}.get(source.suffix):
         with reading(source.name):
-            for member, data in list_members(source):
+            for member, data in list_members(source, meter):
                 name = f"{source.name}/{member}"
                 if data is None:
                     skipped.add("links in archives", name)
-                elif not _is_litter(member):
+                elif not is_litter(member):
                     inner = Source(name, _suffix(member), data, False, False)
-                    yield from _unwrap(inner, skipped, depth + 1)
+                    yield from _unwrap(inner, skipped, meter, depth + 1)
     else:
         yield source
 
@@ -207,32 +257,50 @@ class _CheckedHeader(tarfile.TarInfo):
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
             return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
+        except (tarfile.HeaderError, ValueError, IndexError, RecursionError) as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise tarfile.ReadError(str(error)) from error
 
+    def _proc_member(self, archive: tarfile.TarFile) -> Self:
+        """tarfile's hook for subclasses. It would read a header of any size into memory."""
+        if self.type in _LONG_HEADERS and self.size > limits.TAR_HEADER_BYTES:
+            raise tarfile.ReadError(f"a header is longer than {limits.TAR_HEADER_BYTES:,} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
-def _tar_members(source: Source) -> Iterator[tuple[str, IO[bytes] | None]]:
+
+def _tar_members(source: Source, meter: _Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
     with tarfile.open(fileobj=source.stream, mode="r|", tarinfo=_CheckedHeader) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+            if member.size < 0:
+                raise tarfile.ReadError(f"{member.name} has a negative size")
+            if member.issparse():  # Its holes take no room in the archive.
+                meter.add(member.size)
             if not member.isdir():
                 yield member.name, archive.extractfile(member) if member.isfile() else None
+            # Asked to pass over a member, tarfile goes on reading long after the file has ended.
+            while (left := archive.offset - archive.fileobj.tell()) > 0:
+                if not archive.fileobj.read(min(left, 1 << 16)):
+                    raise tarfile.ReadError("unexpected end of data")
         # Reading to the end also makes a decompressor verify its checksum.
         while rest := archive.fileobj.read(1 << 16):
             if rest.strip(b"\0"):
                 raise tarfile.ReadError("there is data after the end of the archive")
 
 
-def _zip_members(source: Source) -> Iterator[tuple[str, IO[bytes] | None]]:
-    with seekable(source) as stream, zipfile.ZipFile(stream) as archive:
-        for member in sorted(archive.infolist(), key=lambda member: member.filename.split("/")):
-            if member.is_dir():
-                continue
-            try:
-                data = archive.open(member)
-            except (RuntimeError, NotImplementedError) as error:  # A password or a rare method.
-                raise UserError(f"{source.name}: {error}. Unpack it first.") from error
-            with data:
-                yield member.filename, data
+def _zip_members(source: Source, meter: _Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
+    try:
+        with seekable(source) as stream, zipfile.ZipFile(stream) as archive:
+            for member in sorted(archive.infolist(), key=lambda each: each.filename.split("/")):
+                if member.filename.endswith("/"):
+                    continue
+                # zipfile unpacks bzip2 and LZMA with no bound on memory.
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise NotImplementedError(f"{member.filename} is not packed with Deflate")
+                with archive.open(member) as data:
+                    yield member.filename, io.BufferedReader(_Metered(data, meter))
+    except RuntimeError as error:  # A password or a rare method.
+        raise UserError(f"{source.name}: {error}. Unpack it first.") from error
+    except (ValueError, OverflowError) as error:
+        raise zipfile.BadZipFile(str(error)) from error

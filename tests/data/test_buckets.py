@@ -1,14 +1,19 @@
 import itertools
+import types
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqjax.data.buckets import BucketPlan, choose_bounds
+from seqjax.config.schema import MeshConfig
+from seqjax.data.buckets import BucketPlan, choose_bounds, single_pass
+from seqjax.data.loader import host_batch
 from seqjax.data.mixtures import mix
 from seqjax.data.plans import Batches, Shape, WindowPlan
 from seqjax.data.remote import BlockCache
+from seqjax.parallel.layout import BatchLayout
+from seqjax.parallel.mesh import build_mesh
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=80).map(np.array)
 
@@ -52,6 +57,46 @@ def test_each_pair_comes_once_per_epoch_in_a_box_that_holds_it(lengths, budget, 
         assert 0 < len(items) <= rows and rows * length <= budget
         assert (lengths[items] <= (source, length - source)).all()
     assert len(plan.shapes) <= most
+
+
+@given(LENGTHS, st.integers(50, 300), st.integers(1, 4))
+def test_an_evaluation_sees_each_example_once_within_the_budget(lengths, budget, most):
+    batches = epoch(single_pass(np.arange(len(lengths)), lengths, budget, 50, most), 0)
+    assert sorted(np.concatenate([items for items, _ in batches])) == list(range(len(lengths)))
+    for items, (rows, length, _) in batches:
+        assert len(items) <= rows and rows * length <= budget and lengths[items].max() <= length
+
+
+def host_layout(mesh, accumulate, own_devices):
+    """The layout as a host sees it that can address only some of the mesh's devices."""
+    layout = BatchLayout(mesh, accumulate)
+    places = layout.sharding.devices_indices_map
+    layout.sharding = types.SimpleNamespace(
+        addressable_devices_indices_map=lambda shape: {d: places(shape)[d] for d in own_devices}
+    )
+    return layout
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 4, 8])
+def test_the_hosts_shares_make_up_the_same_batch(use_devices, hosts):
+    use_devices(8)
+    mesh = build_mesh(MeshConfig())
+
+    @settings(max_examples=20)
+    @given(LENGTHS, st.integers(50, 900), st.integers(1, 3), st.integers(0, 99))
+    def check(lengths, budget, accumulate, step):
+        def batches():  # Each host makes its own plan.
+            plan = BucketPlan(np.arange(1, len(lengths) + 1), lengths, budget, 50, 2, seed=0)
+            return Batches(plan, lambda items, _: {"item": items})
+
+        shares = []
+        for devices in mesh.devices.reshape(hosts, -1):
+            own, layout = batches(), host_layout(mesh, accumulate, devices)
+            shares.append(host_batch(own, own.plan[step], layout)["item"])
+        whole, expected = np.concatenate(shares, 1).ravel(), batches().plan[step].items
+        assert whole.tolist() == [*expected, *[0] * (len(whole) - len(expected))]
+
+    check()
 
 
 def test_boxes_follow_lopsided_pairs():

@@ -3,15 +3,13 @@
 import gzip
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import seqjax
 from seqjax.config.schema import DataConfig
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
 from seqjax.tasks import TASKS
-from tests.examples import write_csv
+from tests.data.samples import read_saved
 
 DE_EN = {"source_lang": "de", "target_lang": "en"}
 BOM = "\ufeff"
@@ -107,7 +105,7 @@ def test_conll_u_s_extra_rows_are_no_words(read):
         ),
         (
             "seq2seq",
-            {"a.de": "1\r2\r3\r4\r", "a.en": "1\r2\r3\r4\r"},
+            {"a.de": "1\r2\r3\r4\n", "a.en": "1\r2\r3\r4\n"},
             DE_EN,
             "lone carriage return",
         ),
@@ -176,6 +174,10 @@ def test_a_fault_is_named(read, task, files, settings, message):
         ("a.csv", 'text,label\r"say ""a"", b",x\rc,1\r,2\r', ""),
         ("a.csv.gz", '"say ""a"", b",-,x\nc,-,1\n', "1,3"),
         ("a.tsv", 'q\tkind\nsay "a", b\tx\nc\t1\n', "q,kind"),
+        ("a.tsv", 'text\tlabel\rsay "a", b\tx\rc\t1\r', ""),
+        ("a.tsv", 'text,label\n"say ""a"", b",x\nc,1\n', ""),
+        ("a.csv", 'sep=;\n"say ""a"", b";x\nc;1\n', "1,2"),
+        ("a.csv", 'text,label\r\r\n"say ""a"", b",x\r\r\nc,1\r\r\n', ""),
         ("a.txt", 'text\tlabel\n"say ""a"", b"\tx\nc\t1\n', ""),
         (
             "a.jsonl",
@@ -188,17 +190,28 @@ def test_a_table_reads_the_same_however_it_was_saved(read, name, content, column
     assert read("classify", {name: content}, columns=columns) == [('say "a", b', "x"), ("c", "1")]
 
 
-CELL = st.text(st.sampled_from("ab ,;\"\n\t'é"), min_size=1).map(str.strip).filter(bool)
+def test_titles_and_repeated_headers_are_left_out_and_counted(tmp_path):
+    text, skipped = f"Tickets, May\n\nby,me\ntext,label\na,x\n{BOM}text,label\nb,y\n", Skipped()
+    assert read_saved("classify", tmp_path / "a.csv", text, skipped) == [("a", "x"), ("b", "y")]
+    assert skipped.counts == {"lines above a table's header": 2, "repeats of a table's header": 1}
 
 
-@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;"))
-def test_what_a_csv_writer_saves_comes_back(tmp_path_factory, rows, separator):
-    path = write_csv(
-        tmp_path_factory.mktemp("csv") / "a.csv", [("source", "target"), *rows], delimiter=separator
-    )
-    assert [
-        r.texts for r in TASKS["seq2seq"].codec.read([str(path)], DataConfig(), Skipped())
-    ] == rows
+def test_the_separator_of_a_file_without_a_header_is_the_one_that_fits_every_row(read):
+    found = read("classify", {"a.csv": "a, b, c;x\nd, e, f, g;y\n"}, columns="1,2")
+    assert found == [("a, b, c", "x"), ("d, e, f, g", "y")]
+
+
+def test_quoted_cells_hold_line_breaks_in_a_windows_file(read):
+    text = 'text,label\r\n"\nwhere\r\nis it?",x\r\nb,y\r\n'
+    assert read("classify", {"a.csv": text}) == [("where\nis it?", "x"), ("b", "y")]
+
+
+@pytest.mark.parametrize("path", ["d", "d/a"])
+def test_what_systems_and_editors_leave_in_a_folder_is_not_data(read, path):
+    names = ["a.conll~", "#a.conll#", "a.conll:Zone.Identifier", "._a.conll", ".DS_Store"]
+    names += ["Icon\r", "Thumbs.db", "desktop.ini", "~$a.conll", "$RECYCLE.BIN/a.conll"]
+    files = {f"d/{name}": "stray O\n" for name in names}
+    assert read("label", {"d/a.conll": "a O\n"} | files, [path]) == [("a", "O")]
 
 
 def test_pairs_and_several_label_columns(read):

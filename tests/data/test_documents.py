@@ -1,13 +1,8 @@
 import bz2
 import gzip
-import io
-import json
 import lzma
-import tarfile
-import zipfile
+import os
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +13,7 @@ from seqjax.data import records
 from seqjax.data.documents import read_documents
 from seqjax.data.sources import Skipped, zstd
 from seqjax.errors import UserError
+from tests.data.samples import json_lines, parquet, read_saved, tar, zipped
 from tests.support import documents, sentences, shard_bytes
 
 TEXTS = [f"{line}\n\n{line}\n" for line in sentences(38)] + ["\ufeffmarked", "windows\r\nends"]
@@ -28,36 +24,13 @@ def read(path, **settings):
     return [record.texts[0] for record in found]
 
 
-def tar(members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, data in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            archive.addfile(header, io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def json_lines(texts):
-    return "".join(json.dumps({"text": text, "meta": {}}) + "\n" for text in texts).encode()
-
-
-def parquet(texts):
-    buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), buffer)
-    return buffer.getvalue()
-
-
 def layouts():
     halves = (TEXTS[:20], TEXTS[20:])
     texts = [{f"{i:03d}.txt": text.encode() for i, text in enumerate(half)} for half in halves]
     inner = {
         f"openwebtext/urlsf_subset00-{n}_data.xz": lzma.compress(tar(texts[n])) for n in (0, 1)
     }
-    zipped = io.BytesIO()
-    with zipfile.ZipFile(zipped, "w") as archive:
-        archive.writestr("__MACOSX/._all.jsonl", b"\0\5\xff")
-        archive.writestr("all.jsonl", json_lines(TEXTS))
+    litter = {"__MACOSX/._all.jsonl": b"\0\5\xff"}
     return {
         "release": {"openwebtext.tar.xz": lzma.compress(tar(inner))},
         "unpacked once": inner,
@@ -74,7 +47,7 @@ def layouts():
         },
         "json.gz": {"c4.JSON.GZ": gzip.compress(json_lines(TEXTS))},
         "compressed parquet": {"all.parquet.bz2": bz2.compress(parquet(TEXTS))},
-        "zip": {"my texts.zip": zipped.getvalue()},
+        "zip": {"my texts.zip": zipped(litter | {"all.jsonl": json_lines(TEXTS)})},
     }
 
 
@@ -121,8 +94,8 @@ def test_a_bad_byte_is_located_and_the_remedy_works(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', 'no "text" field; found body'),
         ("a.jsonl", b'{"text": null}', "line 1.*is null"),
-        ("a.json", b'[{"text": "a"}]', "found a JSON list"),
-        ("a.jsonl", b"[" * 100_000, "not valid JSON"),
+        ("a.json", b'[{"text": "a"}, ["b"]]', "item 2: found a JSON list"),
+        ("a.json", b'[\n{"text": "a"},\n}', "not valid JSON.*line 3"),
         ("a.txt", "wide".encode("utf-16-le"), "--encoding"),
         ("a.csv", b"text\na\n", "is a table"),
         ("a.parquet", b"PAR1 not really", "not a readable Parquet"),
@@ -138,6 +111,26 @@ def test_faulty_files_are_named(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UserError, match=f"(?s){name}.*{message}"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_every_kind_of_line_end_gives_the_same_documents(tmp_path, end):
+    assert read_saved("lm", tmp_path / "a.txt", f"a{end}b{end}") == [("a\nb\n",)]
+    lines = read_saved("lm", tmp_path / "a.snt", f"{'a' * 999}{end}" * 300)
+    assert lines == [("a" * 999,)] * 300
+
+
+def test_zstd_with_a_long_window_is_read(tmp_path):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    data = packer.compress(b"text") + packer.flush()
+    assert read_saved("lm", tmp_path / "a.txt.zst", data) == [("text",)]
+
+
+def test_a_pipe_in_a_folder_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.txt")
+    skipped = Skipped()
+    assert not list(read_documents([str(tmp_path)], DataConfig(), skipped))
+    assert skipped.counts == {"pipes and devices": 1}
 
 
 def test_columns_picks_another_field(tmp_path):
