@@ -2,9 +2,13 @@
 
 import contextlib
 import datetime
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from seqjax.errors import SeqjaxError
 
 _PLAIN_LINE_SECONDS = 10
 _muted = False
@@ -28,12 +32,40 @@ def quiet() -> Iterator[None]:
 
 def say(message: str) -> None:
     if not _muted:
+        say_always(message)
+
+
+def say_always(message: str) -> None:
+    """Even when muted. A full log or a closed pipe loses the message, but never stops the work."""
+    try:
         print(message, file=sys.stderr, flush=True)
+    except OSError:
+        discard_pending(sys.stderr)
 
 
 def result(text: str, end: str = "\n") -> None:
-    if not _muted:
+    if _muted:
+        return
+    try:
         print(text, end=end, flush=True)
+    except BrokenPipeError:  # As in `seqjax ... | head`, which calls for no message.
+        raise
+    except OSError as error:
+        discard_pending(sys.stdout)
+        raise SeqjaxError(
+            f"standard output cannot be written: {error.strerror}.\n"
+            "Send it elsewhere, or make room for it."
+        ) from error
+
+
+def discard_pending(stream: TextIO) -> None:
+    """Empties a stream's buffer. Python would try it again at exit, and end with status 120."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        number = stream.fileno()
+        with open(os.dup(number), "wb") as original:
+            os.dup2(nowhere.fileno(), number)
+            stream.flush()
+            os.dup2(original.fileno(), number)
 
 
 def notice(message: str) -> None:

@@ -1,11 +1,13 @@
 """Reading and writing seqjax's own files, so that nothing half-written is taken for whole."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import io
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, TypeAlias
 
@@ -13,13 +15,15 @@ import filelock
 import fsspec
 from etils import epath
 
-from seqjax.errors import UserError
+from seqjax.errors import SeqjaxError, UserError
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 _UNFINISHED = ".unfinished"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WRONG_PLACE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 # Other hosts and other jobs write to the same folders, so a remembered listing would mislead.
 for _protocol in ("gs", "gcs"):
@@ -64,6 +68,26 @@ def require_existing(paths: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
+def explaining_writes(path: PathLike) -> Iterator[None]:
+    """Turns a failure to write `path`, or something in it, into its cause and a remedy."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = f"{os.fspath(path)} cannot be written: {error.strerror or error}."
+        if error.errno in _WRONG_PLACE:
+            raise UserError(f"{cause}\nCheck the path and its permissions.") from error
+        remedy = "Make room there" if error.errno in _NO_ROOM else "Check the disk and its space"
+        raise SeqjaxError(f"{cause}\n{remedy}, then run the same command again.") from error
+
+
+def make_folder(folder: Path) -> None:
+    with explaining_writes(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
 def writing_whole(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that, after any crash, is either complete or as it was."""
     if is_remote(path):  # An object appears only once its upload is complete.
@@ -71,22 +95,37 @@ def writing_whole(path: Path) -> Iterator[IO[bytes]]:
         yield buffer
         path.write_bytes(buffer.getvalue())
         return
-    if os.path.islink(path) or (path.exists() and not os.path.isfile(path)):
-        with open(path, "wb") as device:  # Such as /dev/stdout, which must not be replaced.
-            yield device
+    if _is_stream(path):
+        with explaining_writes(path), open(path, "wb") as stream:
+            yield stream
         return
-    draft = path.parent / f".{path.name}{_UNFINISHED}"
+    target = Path(os.path.realpath(path))  # A link stays a link.
+    draft = target.parent / f".{target.name}{_UNFINISHED}"
     try:
-        with open(draft, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        with explaining_writes(path):
+            with open(draft, "wb") as file:
+                with contextlib.suppress(OSError):  # It is new, or the file system has no modes.
+                    shutil.copymode(target, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, target)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def _is_stream(path: Path) -> bool:
+    """A device, a pipe or a name such as /dev/stdout, which must not be replaced."""
+    if os.path.islink(path) and os.fspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return True
+    return path.exists() and not os.path.isfile(path)
+
+
+def sync(path: Path) -> None:
+    """Waits until a local file is on the disk. A network file system may only now find it full."""
+    with open(path, "ab") as file:
+        os.fsync(file.fileno())
 
 
 def write_whole(path: Path, *parts: bytes | bytearray) -> None:
@@ -95,14 +134,28 @@ def write_whole(path: Path, *parts: bytes | bytearray) -> None:
 
 
 def move_contents(source: Path, target: Path, last: str) -> None:
-    """Moves what a local folder holds into `target`. The file named `last` vouches for the rest."""
-    for path in sorted(source.iterdir(), key=lambda path: path.name == last):
-        if not is_remote(target):
-            path.replace(target / path.name)
-        elif path.is_dir():
-            move_contents(path, target / path.name, last)
+    """Moves all that a local folder holds into the empty `target`, or none of it.
+
+    After a kill, the file named `last` vouches for the rest.
+    """
+    with contextlib.ExitStack() as undo:
+        for path in sorted(source.iterdir(), key=lambda path: path.name == last):
+            undo.callback(_remove, target / path.name)
+            if not is_remote(target):
+                path.replace(target / path.name)
+            elif path.is_dir():
+                move_contents(path, target / path.name, last)
+            else:
+                path.copy(target / path.name, overwrite=True)
+        undo.pop_all()
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            path.rmtree()
         else:
-            path.copy(target / path.name, overwrite=True)
+            path.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -180,18 +233,19 @@ def require_empty(folder: Path, expected: str = "") -> None:
 @contextlib.contextmanager
 def locked(folder: Path, holder: str, subject: str = "") -> Iterator[None]:
     """Keeps a second writer out of a local folder. The lock ends with the process that holds it."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     if is_remote(folder):
         yield
         return
     lock = filelock.FileLock(os.fspath(folder / f".{holder}{subject}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"another `seqjax {holder}` is writing to {folder}.\n"
-            f"Wait for it to end{'' if subject else ', or choose another --out'}."
-        ) from None
+    with explaining_writes(folder):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"another `seqjax {holder}` is writing to {folder}.\n"
+                f"Wait for it to end{'' if subject else ', or choose another --out'}."
+            ) from None
     try:
         yield
     finally:

@@ -1,12 +1,16 @@
 """Reading parts of shards in an object store, through a bounded cache on the local disk."""
 
 import collections
+import contextlib
 import functools
+import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
+
+from seqjax import console
 
 _BLOCK = 1 << 14
 """A few training rows. A request for this much takes no longer than one for a single row."""
@@ -22,8 +26,9 @@ class BlockCache:
         self.capacity = max(1, limit_bytes // _BLOCK)
         self._slots: collections.OrderedDict[tuple[str, int], tuple[int, int]]
         self._slots = collections.OrderedDict()  # (file, block) -> (offset here, size)
-        self._file = tempfile.TemporaryFile(prefix="seqjax-")  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(prefix="seqjax-", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()
+        self._has_room = True
 
     def read(self, url: str, digest: str, start: int, size: int) -> bytes:
         """`digest` names the contents, which outlasts a folder being prepared again."""
@@ -43,18 +48,23 @@ class BlockCache:
                 return None
             self._slots.move_to_end(key)
             offset, size = self._slots[key]
-            self._file.seek(offset)
-            return self._file.read(size)
+            return os.pread(self._file.fileno(), size, offset)
 
     def _put(self, key: tuple[str, int], block: bytes) -> None:
         with self._lock:
-            if key in self._slots:
+            if key in self._slots or not self._has_room:
                 return
             is_full = len(self._slots) >= self.capacity
             offset = self._slots.popitem(last=False)[1][0] if is_full else len(self._slots) * _BLOCK
-            self._file.seek(offset)
-            self._file.write(block)
-            self._slots[key] = (offset, len(block))
+            with contextlib.suppress(OSError):
+                if os.pwrite(self._file.fileno(), block, offset) == len(block):
+                    self._slots[key] = (offset, len(block))
+                    return
+            self._has_room = False
+            console.notice(
+                f"{tempfile.gettempdir()} is full, so no more of the remote data is cached. Lower "
+                "performance.data_cache_gib, or set TMPDIR to a larger disk."
+            )
 
 
 @functools.cache

@@ -26,13 +26,13 @@ def converse(runtime: Runtime, options: Options) -> None:
     for line in _typed_lines():
         try:
             for piece in talk.reply(line) if talk else predictor.generate(line, options):
-                print(piece, end="", flush=True)
+                console.result(piece, end="")
         except UserError as error:
             if not sys.stdin.isatty():
                 raise
             console.say(f"error: {error}")
         else:
-            print(flush=True)
+            console.result("")
 
 
 class _Talk:

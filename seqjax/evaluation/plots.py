@@ -39,7 +39,7 @@ def image_format(out: files.PathLike) -> str:
 def save(figure: Figure, out: files.PathLike) -> None:
     target, image = files.resolve(out), io.BytesIO()
     figure.savefig(image, format=image_format(out), dpi=130)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    files.make_folder(target.parent)
     files.write_whole(target, image.getvalue())
 
 

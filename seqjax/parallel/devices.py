@@ -4,12 +4,13 @@ import ctypes
 import os
 import pathlib
 import platform
+import warnings
 from typing import Any
 
 import jax
 import psutil
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.config.hardware import chip_of
 from seqjax.parallel import hosts
 
@@ -60,3 +61,26 @@ def use_compile_cache(setting: str) -> None:
     if setting != "off":
         jax.config.update("jax_compilation_cache_dir", os.fspath(files.resolve(setting)))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if not isinstance(warnings.showwarning, _CacheTrouble):
+            warnings.showwarning = _CacheTrouble(setting)
+
+
+class _CacheTrouble:
+    """Shows warnings as before, but makes one notice of JAX's many about its cache.
+
+    JAX never replaces an entry, so one that a full disk or a kill cut short stays unreadable.
+    """
+
+    def __init__(self, folder: str):
+        self._folder, self._show, self._is_told = folder, warnings.showwarning, False
+
+    def __call__(self, message: Warning | str, *place: Any, **more: Any) -> None:
+        _, found, cause = str(message).partition(" persistent compilation cache entry for ")
+        if not found:
+            self._show(message, *place, **more)
+        elif not self._is_told:
+            self._is_told = True
+            console.notice(
+                f"the cache of compiled programs fails, so starting takes longer: {cause}\nDelete "
+                f"{self._folder}, or set performance.compile_cache."
+            )

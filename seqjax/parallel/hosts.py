@@ -183,7 +183,7 @@ def _end(failure: str) -> NoReturn:
     origin, status, cause = json.loads(failure)
     _ending.acquire()  # Never released: the watcher and the main thread may both get here.
     shown = cause if is_leader() else cause.partition("\n")[0]
-    print(f"error: process {origin}: {shown}", file=sys.stderr, flush=True)
+    console.say_always(f"error: process {origin}: {shown}")
     if distributed.global_state.process_id == 0:  # On a TPU, the coordinator may not be the leader.
         time.sleep(8 * _POLL_SECONDS)  # It holds the store that the others learn the cause from.
     os._exit(status)
@@ -198,10 +198,8 @@ def _give_up_joining(cluster: Cluster) -> NoReturn:
             cause = f"not all {cluster.processes} processes joined {cluster.coordinator}"
         except OSError as error:
             cause = f"the coordinator {cluster.coordinator} could not be reached ({error})"
-    print(
+    console.say_always(
         f"error: {cause} within {cluster.join_seconds} seconds.\nCheck that every process was "
-        f"started, each with its own number and process 0's address, or raise {JOIN_SECONDS}.",
-        file=sys.stderr,
-        flush=True,
+        f"started, each with its own number and process 0's address, or raise {JOIN_SECONDS}."
     )
     os._exit(Exit.FAILED)

@@ -1,8 +1,10 @@
 """Exports: self-contained folders of weights, config and tokenizer, without optimizer state."""
 
+import contextlib
 import os
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,12 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 from seqjax import files
-from seqjax.errors import SeqjaxError
 from seqjax.storage import hf_export
 from seqjax.storage.run_folder import Description
 from seqjax.storage.tensors import WEIGHTS_FILE, TensorFiles, onto_mesh
 
 EXPORT_FILE = "export.json"
+_DRAFT = ".unfinished-"
 
 
 def write_export(
@@ -24,15 +26,14 @@ def write_export(
     """The folder is put together aside, so that `out` never holds half a model."""
     files.require_empty(out)
     family = hf_export.choose_family(description.config) if hugging_face else None
-    out.mkdir(parents=True, exist_ok=True)
-    beside = None if files.is_remote(out) else os.fspath(out)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=beside) as scratch:
-        draft = files.Path(scratch)
+    with _draft_of(out) as draft:
         if family:
             hf_export.write_description(family, description, draft)
         else:
             description.write(draft, EXPORT_FILE)
-        tensors = {name: np.asarray(x) for name, x in flatten_dict(read_params(), sep=".").items()}
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        params = flatten_dict(read_params(), sep=".")
+        tensors = {name: np.asarray(x, order="C") for name, x in params.items()}
         if family:
             tensors = hf_export.their_tensors(family, tensors, description.tokenizer.size)
         # transformers expects the "format" key, and reads "pt" as its own layout.
@@ -43,10 +44,29 @@ def write_export(
         try:
             safetensors.numpy.save_file(tensors, os.fspath(draft / WEIGHTS_FILE), header)
         except safetensors.SafetensorError as error:
-            raise SeqjaxError(f"the weights could not be written to {out}: {error}") from error
+            raise _as_os_error(error) from error
+        files.sync(draft / WEIGHTS_FILE)
         # save_file makes the file private; give it the permissions of its neighbours.
         os.chmod(draft / WEIGHTS_FILE, os.stat(draft / "config.json").st_mode)
         files.move_contents(draft, out, last="config.json" if family else EXPORT_FILE)
+
+
+@contextlib.contextmanager
+def _draft_of(out: files.Path) -> Iterator[files.Path]:
+    """A local folder, on the disk of `out` if it has one."""
+    files.make_folder(out)
+    beside = tempfile.gettempdir() if files.is_remote(out) else os.fspath(out)
+    with files.explaining_writes(beside):
+        for left_by_a_kill in () if files.is_remote(out) else out.glob(f"{_DRAFT}*"):
+            left_by_a_kill.rmtree()
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=beside) as scratch:
+            yield files.Path(scratch)
+
+
+def _as_os_error(error: Exception) -> OSError:
+    """safetensors has one class for all its errors, and gives the system's number in words."""
+    found = re.search(r"os error (\d+)", str(error))
+    return OSError(int(found[1]), os.strerror(int(found[1]))) if found else OSError(str(error))
 
 
 def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:

@@ -21,6 +21,11 @@ class TensorFiles:
 
     def __init__(self, folder: files.Path, respell: Callable[[str], str] = str):
         """`respell` turns a stored name into the one that it is asked for by."""
+        if files.is_remote(folder):
+            raise UserError(
+                f"the weights of {folder} can be read only from a local disk. Copy them here:\n"
+                f"gcloud storage cp --recursive {folder} ."
+            )
         self.folder = folder
         names = [WEIGHTS_FILE]
         if not (folder / WEIGHTS_FILE).exists():
@@ -35,7 +40,7 @@ class TensorFiles:
         for name in names:
             try:
                 reader = safetensors.safe_open(os.fspath(folder / name), "numpy")
-            except (safetensors.SafetensorError, FileNotFoundError) as error:
+            except (safetensors.SafetensorError, OSError) as error:
                 raise UserError(
                     f"{folder / name} is missing or damaged: {error}.\nDownload or copy it again."
                 ) from error
