@@ -9,6 +9,7 @@ from seqjax import console
 from seqjax.config import cluster
 from seqjax.config.slices import parse_slice
 from seqjax.errors import Exit, UserError
+from seqjax.files import make_folder, resolve, write_whole
 
 from . import bundle, shell
 from .job import MODULE, Job, check_name
@@ -129,5 +130,6 @@ def _write(folder: pathlib.Path, files: dict[str, bytes]) -> None:
                 f"Remove {folder}, or give another --out."
             )
     for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
+        target = resolve(folder / name)
+        make_folder(target.parent)
+        write_whole(target, data)

@@ -1,13 +1,13 @@
 """A batch script that saves on Slurm's warning signal and requeues itself."""
 
+import contextlib
 import os
-import pathlib
 import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seqjax import console
+from seqjax import console, files
 from seqjax.errors import SeqjaxError, UserError
 
 from . import shell
@@ -34,21 +34,27 @@ class Allocation:
 
 def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
     script = batch_script(job, allocation)
+    # SBATCH_* variables in the environment would override the script, but not the command line.
+    command = [*_SUBMIT, *_flags(allocation)]
     if dry_run:
-        console.say(f"`{shell.join(_SUBMIT)}` would be given this script:")
+        console.say(f"`{shell.join(command)}` would be given this script:")
         print(script, end="")
         return
     shell.require_program("sbatch", "Launch from a login node of the Slurm cluster.")
-    if not os.access(".", os.W_OK):
-        raise UserError(
-            f"the job's log goes to {os.getcwd()}, which is read-only. Start elsewhere."
-        )
-    number = _submit(script)
-    print(number, flush=True)
-    stem = f"{allocation.name}-{number}"
-    pathlib.Path(f"{stem}.sbatch").write_text(script, "utf-8")
+    # Written first: where the script cannot be kept, the job could not keep its log.
+    draft = files.resolve(f".{allocation.name}-{os.getpid()}.sbatch")
+    try:
+        with files.explaining_writes(os.getcwd()):
+            draft.write_text(script, "utf-8")
+        number = _submit(command, script)
+        stem = f"{allocation.name}-{number}"
+        draft.replace(f"{stem}.sbatch")
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
     log = "" if _names(allocation.flags) & {"--output"} else f" Its output goes to {stem}.log."
     console.say(f"Submitted {stem}.sbatch.{log} To stop it: scancel {number}")
+    console.result(number)
 
 
 def batch_script(job: Job, allocation: Allocation) -> str:
@@ -59,6 +65,17 @@ def batch_script(job: Job, allocation: Allocation) -> str:
         job.check_cooperates()
     if allocation.gpus_per_process:
         job.check_mesh(processes * allocation.gpus_per_process)
+    return shell.fill(
+        "job.sbatch",
+        directives="\n".join(map(_directive, _flags(allocation))),
+        directory=shell.quote(os.getcwd()),
+        gpus=allocation.gpus_per_process,
+        max_restarts=allocation.max_restarts,
+        command=shell.join(job.command),
+    )
+
+
+def _flags(allocation: Allocation) -> list[str]:
     own = [
         f"--job-name={allocation.name}",
         f"--nodes={allocation.nodes}",
@@ -76,14 +93,7 @@ def batch_script(job: Job, allocation: Allocation) -> str:
     if allocation.gpus_per_process and not given & {"--gres", "--gpus-per-node"}:
         # Not --gpus-per-task, which hides a task's neighbours from NCCL.
         own.append(f"--gpus-per-node={allocation.gpus_per_process * allocation.processes_per_node}")
-    return shell.fill(
-        "job.sbatch",
-        directives="\n".join(_directive(flag) for flag in (*own, *allocation.flags)),
-        directory=shell.quote(os.getcwd()),
-        gpus=allocation.gpus_per_process,
-        max_restarts=allocation.max_restarts,
-        command=shell.join(job.command),
-    )
+    return [*own, *allocation.flags]
 
 
 def _names(flags: Sequence[str]) -> set[str]:
@@ -132,16 +142,19 @@ def _check_time(time: str | None, save_seconds: int) -> None:
         )
 
 
-def _submit(script: str) -> str:
+def _submit(command: Sequence[str], script: str) -> str:
     try:
         result = subprocess.run(
-            _SUBMIT, input=script, capture_output=True, encoding="utf-8", timeout=_SUBMIT_SECONDS
+            command, input=script, capture_output=True, encoding="utf-8", timeout=_SUBMIT_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise SeqjaxError(
             f"sbatch gave no answer in {_SUBMIT_SECONDS} seconds. "
             "The job may be queued all the same: look with `squeue --me`."
         ) from None
+    except KeyboardInterrupt:
+        console.say("The job may be queued all the same: look with `squeue --me`.")
+        raise
     said = result.stderr.strip()
     if result.returncode and re.search("Unable to contact|timed out", said):
         raise SeqjaxError(f"Slurm did not answer. Check `squeue --me`, then try again.\n{said}")

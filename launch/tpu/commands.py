@@ -14,6 +14,7 @@ from typing import IO, TextIO
 from seqjax import console
 from seqjax.config.slices import parse_slice
 from seqjax.errors import Exit, SeqjaxError, UserError
+from seqjax.files import explaining_writes
 
 from .. import bundle, shell
 from ..endings import conclude
@@ -46,10 +47,11 @@ def launch(
         return
 
     _require_gcloud()
-    lock = folder.lock()
+    with explaining_writes(folder.path):
+        lock = folder.lock()
     if lock is None:
         raise UserError(f'"{request.name}" is running already. {_hints(request.name)}')
-    with lock:
+    with lock, explaining_writes(folder.path):
         earlier = folder.read() if folder.record.exists() else None
         if earlier and (earlier.is_rented or earlier.is_started):
             is_same = (earlier.request, earlier.fingerprint) == (request, record.fingerprint)
@@ -203,7 +205,7 @@ def _show_log(
                 if not is_supervised or until(record):
                     return record
                 time.sleep(min(1, PACE.poll_seconds))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, BrokenPipeError):
         console.say(f"\nThe launch goes on in the background. {_hints(folder.name)}")
         raise
 

@@ -27,12 +27,16 @@ class GcloudError(SeqjaxError):
 
 
 def run(
-    command: Sequence[str], seconds: float = 300, abandon: Callable[[], bool] = lambda: False
+    command: Sequence[str],
+    seconds: float = 300,
+    abandon: Callable[[], bool] = lambda: False,
+    folder: os.PathLike[str] | None = None,
 ) -> str:
     """Returns standard output. Gives up after `seconds`, or once `abandon()` holds."""
     deadline = time.monotonic() + seconds
     with subprocess.Popen(
         command,
+        cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

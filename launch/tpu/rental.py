@@ -8,7 +8,10 @@ from . import gcloud
 from .record import Record
 
 _ENDED = ("SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
-_NODE_ENDED = ("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN")
+_NODE_ENDED = (
+    *("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN"),
+    "UNKNOWN",  # A repair has failed.
+)
 _PASSING_TROUBLE = (8, 10, 13, 14)
 """Google's status codes for: out of capacity, aborted, internal error, unavailable."""
 _CHANGE_SECONDS = 1800
@@ -72,7 +75,7 @@ class Rental:
         states = {}
         for node in self._request.nodes:
             found = gcloud.describe(self._request.describe_node(node))
-            states[node] = "gone" if found is None else found.get("state", "UNKNOWN")
+            states[node] = "gone" if found is None else found.get("state", "STATE_UNSPECIFIED")
             if states[node] in ("gone", *_NODE_ENDED):
                 raise Lost(f"{node} is {states[node]}")
         return next((state for state in states.values() if state != "READY"), "READY")

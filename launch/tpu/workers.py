@@ -91,7 +91,7 @@ class Workers:
             self._outputs(node).mkdir(parents=True)
             try:
                 for command in self.commands(action, node):
-                    gcloud.run(command, seconds, abandon)
+                    gcloud.run(command, seconds, abandon, self._outputs(node).parent)
             except gcloud.GcloudError as error:
                 # Workers mostly fail alike, so each distinct ending is shown once.
                 said = dict.fromkeys(map(_tail, [*self._answers(node).values(), str(error)]))
@@ -139,7 +139,9 @@ class Workers:
         self._record.copied[who] = max(copied, start + len(text))
 
     def _outputs(self, node: str) -> pathlib.Path:
-        return self._folder.path / "ssh" / node
+        # gcloud 528 checks that --output-directory exists, and then writes to ./None instead.
+        # Run in the parent of this folder, it gets here with or without that fault.
+        return self._folder.path / "ssh" / node / "None"
 
     def _answers(self, node: str) -> dict[str, str]:
         paths = sorted(self._outputs(node).glob("*.log"), key=lambda path: int(path.stem))

@@ -1,6 +1,8 @@
 """A machine for launchers to work on: stand-in programs, and no way to reach the real ones."""
 
+import contextlib
 import json
+import resource
 import shutil
 import sys
 import time
@@ -23,6 +25,17 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+@contextlib.contextmanager
+def full_disk(size=600):
+    """No file grows beyond `size` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 class Bench:

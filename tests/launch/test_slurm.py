@@ -9,7 +9,7 @@ import pytest
 from seqjax.errors import SeqjaxError, UserError
 from seqjax.launch import slurm
 from seqjax.launch.job import Job
-from tests.launch.bench import AWKWARD
+from tests.launch.bench import AWKWARD, full_disk
 
 SRUN = """#!/bin/sh
 while [ "${1#--}" != "$1" ]; do shift; done
@@ -71,10 +71,12 @@ def test_the_submitted_script_is_the_one_a_dry_run_prints(bench, capsys):
     slurm.launch(Job(["train", "demo"]), allocation, dry_run=True)
     printed = capsys.readouterr().out
     assert not os.listdir()
-    bench.add("sbatch", "#!/bin/sh\ncat >submitted; echo '77;cluster'")
+    bench.add("sbatch", "#!/bin/sh\ncat >submitted; printf '%s\\n' \"$@\" >flags; echo '77;a'")
     slurm.launch(Job(["train", "demo"]), allocation)
     assert capsys.readouterr().out == "77\n"
     assert Path("submitted").read_text() == Path("gpt-77.sbatch").read_text() == printed
+    # Only there do they outrank SBATCH_SIGNAL and the like.
+    assert {"--signal=TERM@180", "--requeue", *flags} < set(Path("flags").read_text().splitlines())
     assert {
         *("--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=8", "--time=4:00:00", "--requeue"),
         *("--signal=TERM@180", "--open-mode=append", "--exclusive", r'--comment="a \"b\" #c"'),
@@ -90,6 +92,13 @@ def test_a_refusal_is_passed_on(bench, said, kind):
     with pytest.raises(kind, match=said) as caught:
         slurm.launch(Job(["train"]), slurm.Allocation())
     assert type(caught.value) is kind
+    assert not os.listdir()
+
+
+def test_no_job_is_submitted_from_a_full_disk(bench):
+    bench.add("sbatch", "#!/bin/sh\ntouch submitted; echo 77")
+    with full_disk(), pytest.raises(SeqjaxError, match="Make room"):
+        slurm.launch(Job(["train"]), slurm.Allocation())
     assert not os.listdir()
 
 

@@ -274,6 +274,27 @@ def test_an_existing_slice_is_used_and_kept(bench, cloud, capsys):
     assert not cloud.changes()
 
 
+def test_a_gcloud_that_honours_output_directory_works_too(bench, cloud, capsys):
+    cloud.set("mended", True)
+    bench.plan([0, 0])
+    assert run([*RENT, "--follow", *TRAIN]) == 0
+    assert "[pod worker 1] start 0" in capsys.readouterr().out
+
+
+def test_a_slice_whose_repair_failed_is_not_waited_for(cloud, capsys):
+    cloud.does("make")
+    cloud.set("pod/node", {"state": "UNKNOWN"})
+    assert run([*PLACE, "--existing", *TRAIN]) == 2
+    assert "pod is UNKNOWN" in capsys.readouterr().err
+
+
+def test_nothing_is_rented_without_a_record_of_it(cloud, capsys):
+    Path(os.environ["XDG_STATE_HOME"]).touch()
+    assert run([*RENT, *TRAIN]) == 2
+    assert "cannot be written" in capsys.readouterr().err
+    assert not cloud.calls()
+
+
 def test_a_silent_gcloud_is_given_up_on():
     with pytest.raises(gcloud.GcloudError, match="no answer in time"):
         gcloud.run(["sleep", "100"], seconds=0.1)

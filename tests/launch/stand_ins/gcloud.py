@@ -108,9 +108,12 @@ def homes(node, flags):
 
 
 def ssh(node, flags):
-    statuses = []
+    statuses, outputs = [], Path(flags["--output-directory"])
+    assert outputs.is_dir()
+    if not (CLOUD / "mended.json").exists():  # gcloud 528 loses the value of the flag.
+        outputs = Path("None")
     for home in homes(node, flags):
-        with open(Path(flags["--output-directory"], f"{home.name}.log"), "w") as log:
+        with open(outputs / f"{home.name}.log", "w") as log:
             print("Warning: a login banner", file=log, flush=True)
             if (home / "unreachable").exists():
                 statuses.append(255)
