@@ -3,10 +3,12 @@
 import datetime
 import json
 import re
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Sequence, Sized
+from typing import Any, NoReturn
 
 import jinja2.sandbox
+from jinja2 import nodes
+from jinja2.runtime import Context
 
 from seqjax.errors import UserError
 from seqjax.text.tokenizer import Tokenizer, continuing
@@ -23,21 +25,13 @@ PLAIN_TEMPLATE = (
 
 _QUOTE = "\U0010fffd"  # A private-use character, which marks text that must stay text.
 
+# What one rendering may spend, in characters handled. A turn of a loop or a call costs a step.
+_ALLOWANCE, _ALLOWANCE_PER_CHARACTER, _STEP = 50_000_000, 1000, 100
+_BUDGET = "the budget"  # No template can spell this name.
+
 
 class ChatFormat:
     def __init__(self, template: str, tokenizer: Tokenizer):
-        # The template comes with a downloaded model, so it runs in a sandbox. Templates are written
-        # for the settings and functions of transformers.
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
-            value, ensure_ascii=False, **how
-        )
-        sandbox.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": datetime.date.today().strftime,
-        }
         # A generation block only marks the reply, which `encode` finds by itself.
         template = re.sub(
             r"(\{%-?\s*)(end)?generation\b",
@@ -45,8 +39,8 @@ class ChatFormat:
             template,
         )
         try:
-            self._template = sandbox.from_string(template)
-        except jinja2.TemplateError as error:
+            self._template = _Sandbox().compile_metered(template)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise UserError(f"the model's chat template cannot be read: {error}") from None
         self._tokenizer = tokenizer
         self._spellings = sorted(tokenizer.special_spellings, key=len, reverse=True)
@@ -80,8 +74,10 @@ class ChatFormat:
         return runs
 
     def _render(self, messages: Sequence[Message], inviting: bool) -> str:
+        size = sum(len(text) for _, text in messages)
         try:
             return self._template.render(
+                {_BUDGET: [_ALLOWANCE + _ALLOWANCE_PER_CHARACTER * size]},
                 messages=[{"role": role, "content": text} for role, text in messages],
                 add_generation_prompt=inviting,
                 **{"bos_token": "", "eos_token": ""} | self._tokenizer.special_tokens,
@@ -102,6 +98,73 @@ class ChatFormat:
             else:
                 ids += self._tokenizer.encode_with_specials(part)
         return ids
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """A template comes with a downloaded model. Jinja hides Python from it; a budget ends it.
+
+    Templates are written for the settings and functions of transformers.
+    """
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        self.filters[_BUDGET] = _metered
+        self.filters["tojson"] = lambda value, **how: json.dumps(
+            value, **{"ensure_ascii": False} | how
+        )
+        self.globals |= {"raise_exception": _refuse, "strftime_now": datetime.date.today().strftime}
+        del self.globals["lipsum"]
+
+    def compile_metered(self, source: str) -> jinja2.Template:
+        """Charges each turn of a loop, and all that is stored, written or given to a filter."""
+
+        def meter(value: nodes.Expr) -> nodes.Expr:
+            return nodes.Filter(value, _BUDGET, [], [], None, None, lineno=value.lineno)
+
+        tree = self.parse(source)
+        for node in list(tree.find_all(nodes.Node)):
+            if isinstance(node, nodes.For):
+                node.test = meter(node.test or nodes.Const(True, lineno=node.lineno))  # type: ignore[arg-type]
+            elif isinstance(node, nodes.Assign):
+                node.node = meter(node.node)  # type: ignore[arg-type]
+            elif isinstance(node, nodes.Output):
+                node.nodes = list(map(meter, node.nodes))
+            elif isinstance(node, nodes.Filter):
+                node.args = list(map(meter, node.args))
+            elif isinstance(node, nodes.Keyword):
+                node.value = meter(node.value)
+        return self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _spend(context, sum(map(_size, args)))
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        a, b = _size(left), _size(right)
+        _spend(context, a * b if operator == "*" else a ** min(b, 64))
+        return super().call_binop(context, operator, left, right)
+
+
+@jinja2.pass_context
+def _metered(context: Context, value: Any) -> Any:
+    _spend(context, _size(value))
+    return value
+
+
+def _size(value: Any) -> int:
+    """A number counts in full, since it may be a width or a count."""
+    return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 1
+
+
+def _spend(context: Context, size: int) -> None:
+    budget = context[_BUDGET]
+    budget[0] -= _STEP + size
+    if budget[0] < 0:
+        _refuse("it loops or grows far beyond any need. Mend the template in the model's folder.")
 
 
 def _refuse(message: str) -> NoReturn:

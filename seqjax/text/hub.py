@@ -1,10 +1,13 @@
 """Fetching files from the Hugging Face hub."""
 
+import errno
 import re
 from collections.abc import Sequence
 
 from seqjax import console, files
 from seqjax.errors import UserError
+
+_CACHE_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def is_hub_id(name: str) -> bool:
@@ -23,8 +26,24 @@ def download(hub_id: str, patterns: Sequence[str]) -> files.Path:
     try:
         return files.Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns)))
     except Exception as error:  # Which classes it raises depends on the hub's HTTP client.
-        cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f'"{hub_id}" is no local path, and could not be fetched from the Hugging Face hub: '
-            f"{cause}\nCheck the name and the network, or give the path of a downloaded folder."
+            f"{_explain(error)}"
         ) from error
+
+
+def _explain(error: Exception) -> str:
+    """The cause and the remedy. For a refusal, the hub's first line is only an HTTP status."""
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated.\nAsk for access on its page, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "it does not exist, or is private.\nCheck the name, or run `hf auth login`."
+    if isinstance(error, OSError) and error.errno in _CACHE_TROUBLE:
+        return (
+            f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}).\n"
+            "Set HF_HOME to a folder that has room and that you may write to."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return f"{cause}\nCheck the name and the network, or give the path of a downloaded folder."

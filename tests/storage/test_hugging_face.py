@@ -1,8 +1,12 @@
 """That these maps agree with transformers itself is checked by benchmarks/parity.py."""
 
+import errno
 import json
+import pickle
 import shutil
+import unittest.mock
 
+import huggingface_hub.errors
 import jax
 import ml_dtypes
 import numpy as np
@@ -17,6 +21,7 @@ from seqjax.errors import UserError
 from seqjax.storage.exports import write_export
 from seqjax.storage.run_folder import Description
 from seqjax.text.characters import CharacterTokenizer
+from seqjax.text.chat import ChatFormat
 from seqjax.text.conversion import as_tokenizer_json
 from seqjax.text.sentence_piece import SentencePieceTokenizer
 from tests.support import (
@@ -141,6 +146,103 @@ def test_damaged_pickled_and_unreachable_weights_are_explained(llama, tmp_path):
         seqjax.load(weights.parent)
     with pytest.raises(UserError, match="could not be fetched"):
         seqjax.load("nobody/nothing")
+
+
+def test_code_that_comes_with_a_model_is_never_run(llama, tmp_path):
+    folder, mark = shutil.copytree(llama[0], tmp_path / "model"), tmp_path / "it ran"
+
+    class Marking:
+        def __reduce__(self):
+            return mark.touch, ()
+
+    def add_auto_map(name):
+        settings = json.loads((folder / name).read_text())
+        classes = {"AutoModel": "custom.Model", "AutoTokenizer": ["custom.Tokenizer", None]}
+        (folder / name).write_text(json.dumps(settings | {"auto_map": classes}))
+
+    (folder / "custom.py").write_text(f"open({str(mark)!r}, 'w')")
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Marking()))
+    add_auto_map("tokenizer_config.json")
+    assert_close(loaded_logits(folder), llama[1], 1e-6)
+    (folder / "model.safetensors").unlink()
+    index = {"weight_map": {"lm_head.weight": "pytorch_model.bin"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UserError, match=r"pytorch_model\.bin is missing or damaged"):
+        seqjax.load(folder)
+    add_auto_map("config.json")
+    with pytest.raises(UserError, match="auto_map"):
+        seqjax.load(folder)
+    assert not mark.exists()
+
+
+LOOP, ENDLESS = "{% for i in range(99999) %}", "loops or grows far beyond"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ '{0.__class__.__mro__}'.format(messages) }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "cannot be read"),
+        (LOOP * 2 + "{% endfor %}" * 2, ENDLESS),
+        (
+            "{% set s = namespace(a='a') %}" + LOOP + "{% set s.a = s.a ~ s.a %}{% endfor %}",
+            ENDLESS,
+        ),
+        ("{{ 'a' * 999999999999 }}", ENDLESS),
+        ("{{ 9 ** 999999999999 }}", ENDLESS),
+        ("{{ 'a' | center(999999999999) }}", ENDLESS),
+        ("{{ 'a'.ljust(999999999999) }}", ENDLESS),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_chat_template_stays_in_its_sandbox_and_ends(llama, tmp_path, template, message):
+    folder = shutil.copytree(llama[0], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(UserError, match=f"chat template.*{message}"):
+        seqjax.load(folder).generate("a", chat=True)
+
+
+def test_a_template_has_the_json_options_of_transformers_and_room_for_long_chats():
+    template = (
+        "{% for m in messages if m.role == 'user' %}{{ loop.revindex }}"
+        "{{ m.content | tojson(ensure_ascii=False) }}{% endfor %}"
+    )
+    tokenizer, text = CharacterTokenizer.of('12"é'), "é" * 500_000
+    ((ids, _),) = ChatFormat(template, tokenizer).encode([("user", text)] * 2, True)
+    assert tokenizer.decode(ids) == f'2"{text}"1"{text}"'
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (huggingface_hub.errors.GatedRepoError, "gated.*\n.*hf auth login"),
+        (huggingface_hub.errors.RepositoryNotFoundError, "does not exist, or is private"),
+        (OSError, "No space.*\nSet HF_HOME"),
+    ],
+)
+def test_a_failed_download_names_its_cause(monkeypatch, kind, message):
+    def fail(*_, **__):
+        if kind is OSError:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        raise kind("401 Client Error.", response=unittest.mock.MagicMock())
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(UserError, match=message):
+        seqjax.load("nobody/nothing")
+
+
+def test_weights_are_exported_in_row_order_however_they_lie_in_memory(tmp_path):
+    task = make_task({}, TOKENIZER.size)
+    params = random_params(task)
+    by_column = jax.tree.map(np.asfortranarray, params)
+    description = Description(task.config, TOKENIZER, {})
+    write_export(description, lambda: by_column, files.Path(tmp_path), False)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(stored["token_table"], params["token_table"])
 
 
 def test_a_block_without_a_counterpart_is_refused_by_setting(tmp_path):
