@@ -23,13 +23,13 @@ import seqjax
 from seqjax import files
 from seqjax.config import values
 from seqjax.config.loading import load_config
+from seqjax.config.registry import TASKS
 from seqjax.data.loader import load
 from seqjax.data.prepared import Prepared
 from seqjax.evaluation.runtime import open_runtime
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel.mesh import build_mesh
 from seqjax.storage.exports import write_export
-from seqjax.tasks import TASKS
 from seqjax.tasks.classify import joined
 from seqjax.tasks.encoders import encoder_rows
 from seqjax.training.state import new_params, new_state
@@ -87,7 +87,7 @@ def fine_tune(folder: str) -> None:
     trainer = Trainer(task, task.training_batches(split), build_mesh(config.mesh))
     with trainer.compiling(), load(trainer.batches, range(BATCHES), trainer.layout) as loading:
         state = new_state(
-            new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed
+            task, new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed
         )
         batches = list(loading)
     rows = [{name: np.asarray(x[0]).tolist() for name, x in batch.items()} for batch in batches]

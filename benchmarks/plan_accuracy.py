@@ -9,10 +9,10 @@ The CPU compiler stands in for a TPU's, in float32 and with plain attention. Wit
 import jax
 
 from seqjax.config.loading import load_config
+from seqjax.config.registry import TASKS
 from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import build_mesh
 from seqjax.planning.memory import MemoryModel
-from seqjax.tasks import TASKS
 from seqjax.training.trainer import Trainer, program_bytes
 
 CASES = (

@@ -18,12 +18,12 @@ import jax
 
 from seqjax.cli.options import split_overrides
 from seqjax.config.loading import load_config
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import Config
 from seqjax.data.loader import load
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel.devices import peak_flops, start_devices
 from seqjax.parallel.mesh import build_mesh
-from seqjax.tasks import TASKS
 from seqjax.training.state import new_params, new_state
 from seqjax.training.trainer import Trainer, program_bytes
 
@@ -45,7 +45,9 @@ def training(config: Config, vocab_size: int) -> Iterator[tuple[Callable[[], int
         "flops_per_token": task.flops_per_token(),
         "peak_flops": (peak_flops(device) or 0) * mesh.size,
     }
-    state = new_state(new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed)
+    state = new_state(
+        task, new_params(task, trainer.placed.params), trainer.optimizer, trainer.placed
+    )
     previous = None
 
     def update() -> int:

@@ -8,6 +8,7 @@ from . import base
 def get_config() -> ConfigDict:
     config = base.get_config()
     config.task = "seq2seq"
+    config.data.tokenizer = "subtoken"
     config.model.update(layers=6, width=512, heads=8, mlp_width=2048, context=256, init="glorot")
     config.model.update(
         positions="sinusoidal", scale_embeddings=True, activation="relu", norm_epsilon=1e-6

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from seqjax.config.loading import ConfigSource
     from seqjax.evaluation.model import Model
     from seqjax.files import PathLike, Paths
+    from seqjax.foreign.project import Project
 
 
 def prepare(
@@ -45,8 +46,8 @@ def prepare(
     validate_for_task(config, chosen)
     validate_data(config.data, chosen.keys(), has_valid=bool(valid))
 
+    from seqjax.config.registry import TASKS
     from seqjax.data import preparation
-    from seqjax.tasks import TASKS
 
     request = preparation.Request(
         task,
@@ -73,25 +74,29 @@ def train(
 ) -> str:
     """Trains, or continues the run in `out`, and returns that folder's path.
 
-    `config` is a preset name, a .py file, a ConfigDict or a dictionary. `overrides` maps dotted
-    keys to values. `out` defaults to runs/NAME, after the config. `profile` is `--profile`.
+    `config` is a preset name, a .py, .json or .yaml file, a ConfigDict or a dictionary.
+    `overrides` maps dotted keys to values. `out` defaults to runs/NAME, after the config.
     """
-    from seqjax.config import values
-    from seqjax.config.loading import default_run_folder, load_training_config
+    from seqjax.foreign.translation import open_project
 
-    chosen = values.flatten(overrides or {})
-    settings = load_training_config(config, chosen, data, valid, init)
+    return train_project(open_project(config, overrides, data, valid, out), init, profile)
 
+
+def train_project(project: Project, init: PathLike | None, profile: bool) -> str:
     from seqjax import files
+    from seqjax.config.loading import load_training_config
 
-    folder = files.resolve(default_run_folder(config) if out is None else out)
-    data, valid = files.as_list(data), files.as_list(valid)
+    project.require_training()
+    config, chosen, data, valid, out, _ = project
+    settings, folder = load_training_config(config, chosen, data, valid, init), files.resolve(out)
 
-    from seqjax.training import run
+    from seqjax.online.run import train_passes
+    from seqjax.training.run import train
     from seqjax.training.setup import Job
 
     start = None if init is None else os.fspath(init)
-    run.train(Job(settings, frozenset(chosen), data, valid, folder, start, profile))
+    job = Job(settings, frozenset(chosen), data, valid, folder, start, profile)
+    (train_passes if settings.online.days else train)(job)
     return str(folder)
 
 

@@ -33,10 +33,10 @@ class Preempted(SeqjaxError):
     status = Exit.PREEMPTED
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], always_nearest: bool = False) -> str:
     """A sentence that names the known word nearest to `word`, or all of them if none is near."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0 if always_nearest else 0.6)
     return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
 
 

@@ -20,6 +20,8 @@ SMALL = TINY | {
     "batch.buckets": 2,
     "train.eval_every": 0,
 }
+TOWERS = {"data.tokenizer": "trigram", "data.vocab_size": 200, "model.towers": "32,16"}
+TOWERS |= {"model.tower_activations": "tanh", "model.init": "glorot"}
 
 
 def phrases(count, seed=0):
@@ -58,6 +60,13 @@ def write_task(task, folder, count=80, seed=0):
             (f"{animal(t)}\t" * (task == "tag-text") + english(t) for t in texts),
         )
         return folder
+    if task == "lm":
+        return write_lines(folder / "lines.snt", map(" ".join, texts))
+    if task == "retrieval":
+        triples = (
+            (" ".join(a), english(a), english(b)) for a, b in zip(texts, others, strict=True)
+        )
+        return write_lines(folder / "triples.txt", map("\t".join, triples))
     if task == "classify":
         return write_csv(
             folder / "texts.csv", [("text", "label"), *((" ".join(t), animal(t)) for t in texts)]

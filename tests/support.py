@@ -15,10 +15,10 @@ import sentencepiece
 
 from seqjax import files
 from seqjax.config.loading import load_config
+from seqjax.config.registry import TASKS
 from seqjax.data.prepared import Prepared
 from seqjax.ops.kernels import Kernels
 from seqjax.storage.checkpoints import list_checkpoints
-from seqjax.tasks import TASKS
 from seqjax.training.trainer import Trainer
 
 TINY = {

@@ -4,6 +4,11 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
+
+def _switch(doc: str) -> dict[str, Any]:
+    return {"action": "store_const", "const": True, "help": doc}
+
+
 _FLAGS: dict[str, dict[str, Any]] = {
     "max_new_tokens": {
         "type": int,
@@ -40,16 +45,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "write the beam's N best texts, each with its score",
     },
     "prefixes": {"metavar": "FILE", "help": "each line is how that line's translation must begin"},
-    "probabilities": {
-        "action": "store_const",
-        "const": True,
-        "help": "write each label with its probability",
-    },
-    "vectors": {
-        "action": "store_const",
-        "const": True,
-        "help": "write each text's sentence vector instead",
-    },
+    "alignments": _switch("also write the source token that a pointer attends to, for each token"),
+    "log_probabilities": _switch("write each line's log-probability instead, for rescoring"),
+    "per_token": _switch("with --log-probabilities, add that of each token"),
+    "probabilities": _switch("write each label with its probability"),
+    "vectors": _switch("write each text's sentence vector instead"),
+    "documents": _switch("with --vectors, use a retrieval model's document tower"),
     "stride": {
         "type": int,
         "metavar": "N",
@@ -58,7 +59,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 WRITING = tuple(_FLAGS)[:10]
-PREDICTING = (*WRITING, "n_best", "prefixes", "probabilities", "vectors")
+PREDICTING = tuple(name for name in _FLAGS if name != "stride")
 SCORING = ("beam", "length_penalty", "repetition_penalty", "stride")
 
 

@@ -16,12 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--average", type=int, metavar="N", help="the mean of a run's last N checkpoints"
     )
+    parser.add_argument(
+        "--pruned", action="store_true", help="a retrieval model's query tower alone"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     from seqjax import files
     from seqjax.evaluation.runtime import open_runtime
-    from seqjax.storage.exports import write_export
 
     for key in options.overrides:
         if not key.startswith("mesh."):
@@ -30,5 +32,5 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"--average must be at least 1, but is {options.average}.")
     runtime = open_runtime(options.model, overrides_of(options), options.average or 0)
     out = files.resolve(options.out)
-    write_export(runtime.stored.description, lambda: runtime.params, out, options.format == "hf")
+    runtime.export(out, options.format == "hf", options.pruned)
     console.say(f"exported {runtime.stored.origin} to {out}")

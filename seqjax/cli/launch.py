@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from seqjax.cli.options import overrides_of, split_overrides
+from seqjax.cli.options import project_of
 from seqjax.errors import UserError
 from seqjax.launch import gke, local, slurm
 from seqjax.launch.job import Job
@@ -148,30 +148,28 @@ def _fill(settings: Any, given: dict[str, Any]) -> Any:
 
 def _read_job(words: list[str]) -> Job:
     """Parses the job's arguments here, so that a slip is not found after hours in a queue."""
-    from seqjax.cli.main import build_parser
+    from seqjax.cli.main import parse
 
     if len(words) < 2 or words[0] != "--" or words[1] in ("launch", "seqjax"):
         raise UserError('give the command to launch after "--", as in: -- train demo --out RUN')
-    arguments, overrides = split_overrides(words[1:])
-    options = build_parser().parse_args(arguments)
-    options.overrides = overrides
+    options = parse(words[1:])
     given = {key: value for key, value in vars(options).items() if value is not None}
-    reads = [*given.get("data", ()), *given.get("valid", ())]
-    reads += [given["input"]] if "input" in given else []
     # A model that is no path may be a hub id.
-    reads += [given[key] for key in ("init", "model") if os.path.exists(given.get(key, ""))]
+    models = [given[key] for key in ("init", "model") if os.path.exists(given.get(key, ""))]
     if options.command != "train":
+        reads = [*given.get("data", ()), *([given["input"]] if "input" in given else []), *models]
         return Job(words[1:], reads=reads, writes=[given["output"]] if "output" in given else [])
 
-    from seqjax.config.loading import default_run_folder, load_training_config, preset_names
+    from seqjax.config.loading import load_training_config, preset_names
 
-    config = load_training_config(
-        options.config, overrides_of(options), options.data, options.valid, options.init
-    )
+    project = project_of(options)
+    project.require_training()
+    source, overrides, data, valid, out, _ = project
+    config = load_training_config(source, overrides, data, valid, options.init)
     return Job(
         words[1:],
         config_file=None if options.config in preset_names() else options.config,
-        reads=reads,
-        writes=[given.get("out", default_run_folder(options.config))],
+        reads=[*data, *valid, *models],
+        writes=[out],
         mesh=config.mesh,
     )

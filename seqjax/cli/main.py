@@ -8,10 +8,23 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from seqjax import console
-from seqjax.cli import evaluate, export, generate, launch, plan, plot, predict, prepare, train
+from seqjax.cli import (
+    evaluate,
+    export,
+    generate,
+    launch,
+    plan,
+    plot,
+    predict,
+    prepare,
+    train,
+    vocab,
+    write,
+)
 from seqjax.cli.options import Parser, split_overrides
 from seqjax.config.cluster import COOPERATING, cluster_from_environment
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
+from seqjax.foreign.flags import split_flags
 from seqjax.version import VERSION
 
 COMMANDS = {
@@ -21,8 +34,10 @@ COMMANDS = {
     "generate": generate,
     "predict": predict,
     "export": export,
+    "write": write,
     "plan": plan,
     "launch": launch,
+    "vocab": vocab,
     "plot": plot,
 }
 
@@ -38,20 +53,27 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    arguments, overrides = split_overrides(arguments)
+    arguments, foreign = split_flags(arguments)
+    options = build_parser().parse_args(arguments)
+    if overrides and not hasattr(options, "overrides"):
+        raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
+    options.overrides, options.foreign = overrides, foreign
+    return options
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    options, cluster = parse(arguments), cluster_from_environment()
+    if cluster and cluster.processes != 1 and options.command not in COOPERATING:
+        raise UserError(f"seqjax {options.command} runs in one process. Run it without a launcher.")
+    COMMANDS[options.command].run(options)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
-        arguments, overrides = split_overrides(arguments)
-        options = build_parser().parse_args(arguments)
-        if overrides and not hasattr(options, "overrides"):
-            raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
-        options.overrides = overrides
-        cluster = cluster_from_environment()
-        if cluster and cluster.processes != 1 and options.command not in COOPERATING:
-            raise UserError(
-                f"seqjax {options.command} runs in one process. Run it without a launcher."
-            )
-        COMMANDS[options.command].run(options)
+        dispatch(arguments)
         sys.stdout.flush()
     except SeqjaxError as error:
         if isinstance(error, Preempted):

@@ -2,9 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from seqjax.errors import UserError
+
+if TYPE_CHECKING:
+    from seqjax.foreign.project import Project
 
 _PREFIX = "--config."
 
@@ -76,3 +79,19 @@ def overrides_of(options: argparse.Namespace) -> dict[str, str]:
     names = ("encoding", "columns", "source_lang", "target_lang")
     flags = {f"data.{name}": getattr(options, name, None) for name in names}
     return options.overrides | {key: value for key, value in flags.items() if value is not None}
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="a preset such as demo, a .py file, a Seq2SeqSharp .json or a PaddleRec .yaml",
+    )
+
+
+def project_of(options: argparse.Namespace) -> "Project":
+    from seqjax.foreign.translation import open_project
+
+    paths = (getattr(options, name, None) for name in ("data", "valid", "out"))
+    return open_project(options.config, overrides_of(options), *paths, flags=options.foreign)  # type: ignore[misc]

@@ -6,13 +6,13 @@ import os
 from typing import Any
 
 from seqjax import console
-from seqjax.cli.options import add_overrides
+from seqjax.cli.options import add_config, add_overrides, project_of
 from seqjax.config.hardware import parse_machine
 from seqjax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a preset or a .py file")
+    add_config(parser)
     parser.add_argument(
         "--device",
         metavar="NAME",
@@ -31,7 +31,9 @@ def run(options: argparse.Namespace) -> None:
     from seqjax.config.loading import load_config
     from seqjax.config.validation import validate
 
-    config = load_config(options.config, options.overrides)
+    project = project_of(options)
+    project.require_training()
+    config = load_config(project.config, project.overrides)
     validate(config)
     if not config.train.steps:
         raise UserError("plan reads no data, so it cannot count epochs. Set --config.train.steps.")

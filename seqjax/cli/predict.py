@@ -22,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="text, .jsonl or, for vectors, .npy (default: standard output)",
     )
     add_options(parser, PREDICTING)
+    for side, doc in {"input": "cut raw input", "output": "join the output"}.items():
+        parser.add_argument(
+            f"--{side}-pieces", metavar="FILE.model", help=f"{doc} with this SentencePiece model"
+        )
     add_reading(parser)
 
 
@@ -33,4 +37,6 @@ def run(options: argparse.Namespace) -> None:
         if options.output and path and os.path.realpath(options.output) == os.path.realpath(path):
             raise UserError(f"--output would overwrite {flag}. Name another file.")
     runtime = open_runtime(options.model, overrides_of(options))
+    if options.input_pieces or options.output_pieces:
+        runtime.read_through(options.input_pieces, options.output_pieces)
     predict_file(runtime, options.input, options.output, options_of(options))

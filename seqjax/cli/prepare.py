@@ -12,13 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task",
         default="lm",
-        help="lm (default), seq2seq, tag-text, classify, label or similarity",
+        help="lm (default), seq2seq, tag-text, classify, label, similarity or retrieval",
     )
     add_paths(parser, "--valid", "validation files (default: a seeded slice of the input)")
     parser.add_argument(
         "--tokenizer",
         metavar="SPEC",
-        help="sentencepiece (default), char, a .model or tokenizer.json file, a MODEL or a hub id",
+        help="sentencepiece (default), char, word, subtoken, trigram, a vocabulary file or a MODEL",
     )
     parser.add_argument("--vocab-size", type=int, metavar="N", help="default: 32768")
     add_reading(parser)

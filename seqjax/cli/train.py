@@ -2,12 +2,19 @@
 
 import argparse
 
-from seqjax import api
-from seqjax.cli.options import add_languages, add_overrides, add_paths, add_reading, overrides_of
+from seqjax import api, console
+from seqjax.cli.options import (
+    add_config,
+    add_languages,
+    add_overrides,
+    add_paths,
+    add_reading,
+    project_of,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a preset, such as demo, or a .py file")
+    add_config(parser)
     add_paths(parser, "--data", "a prepared folder, or raw files")
     add_paths(parser, "--valid", "validation data (default: a seeded slice of --data)")
     parser.add_argument("--out", metavar="RUN", help="the run folder (default: runs/CONFIG)")
@@ -21,12 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    api.train(
-        options.config,
-        data=options.data,
-        valid=options.valid,
-        out=options.out,
-        init=options.init,
-        overrides=overrides_of(options),
-        profile=options.profile,
-    )
+    from seqjax.cli.main import dispatch
+
+    project = project_of(options)
+    for number, command in enumerate(project.commands):
+        console.notice(f"running: seqjax {project.spelled(number)}")
+        dispatch(command)
+    if not project.commands:
+        api.train_project(project, options.init, options.profile)

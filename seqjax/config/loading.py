@@ -15,7 +15,13 @@ from ml_collections import ConfigDict
 
 from seqjax.config import values
 from seqjax.config.schema import KEYS, Config
-from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
+from seqjax.config.validation import (
+    validate,
+    validate_data,
+    validate_for_model,
+    validate_for_task,
+    validate_mesh,
+)
 from seqjax.errors import UserError, suggest
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
@@ -52,6 +58,7 @@ def load_training_config(
     validate_mesh(config.mesh)
     if init is None:  # Otherwise the architecture is not known yet.
         validate(config)
+        validate_for_model(config, overrides)
         if config.train.needs_init or config.model.lora_rank:
             raise UserError(
                 "this config adapts a trained model. Give --init: a run, an export or a hub id "
@@ -96,7 +103,8 @@ def _read(name: str, pretrained: bool) -> ConfigDict | Mapping[str, Any]:
         return call(importlib.import_module(f"seqjax.configs.{name.replace('-', '_')}").get_config)
     if not name.endswith(".py"):
         raise UserError(
-            f'"{name}" is neither a preset nor a .py config file. {suggest(name, preset_names())}'
+            f'"{name}" is neither a preset nor a .py, .json or .yaml config file. '
+            f"{suggest(name, preset_names())}"
         )
     if not os.path.isfile(name):
         raise UserError(f"the config file {name} does not exist.")

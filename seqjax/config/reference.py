@@ -18,6 +18,7 @@ def reference() -> str:
         meaning = field.metadata["doc"] + (f" ({choices})" if choices else "")
         if tasks := field.metadata.get("tasks"):
             meaning += f"; for {', '.join(tasks)}"
+        meaning += "; for Transformers" * field.metadata.get("blocks", False)
         rows.append(f"| `{key}` | {default} | {'yes' * field.metadata['free']} | {meaning} |")
     return "\n".join(rows)
 

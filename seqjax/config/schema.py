@@ -4,18 +4,25 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from seqjax.config.registry import ENCODERS, LANGUAGE_MODELS, TASKS
+
 T = TypeVar("T")
 
 PAIRED = ("seq2seq", "tag-text")
 WRITING = ("lm", *PAIRED)
-POOLED = ("tag-text", "classify", "similarity")
+POOLED = ("tag-text", "classify", "similarity", "retrieval")
 SUPERVISED = (*PAIRED, "classify", "label", "similarity")
+ENCODING = (*SUPERVISED, "retrieval")
+RETRIEVAL = ("retrieval",)
+SIZED_KINDS = frozenset({"sentencepiece", "word", "subtoken", "trigram"})
+PARTS = ("encoder", "decoder", "source_embeddings", "target_embeddings", "output")
 
 
 def setting(default: T, doc: str, *, free: bool = False, **rules: Any) -> T:
     """A config key. `rules` are choices, at_least, above, at_most and below.
 
     The rule `tasks` lists the tasks on which it has an effect, if not on all.
+    The rule `blocks` says that it has an effect only on Transformer blocks.
     A `free` key leaves the course of a run as it is, so it may change when the run resumes.
     """
     return field(default=default, metadata={"doc": doc, "free": free, **rules})
@@ -24,11 +31,23 @@ def setting(default: T, doc: str, *, free: bool = False, **rules: Any) -> T:
 @dataclass(frozen=True)
 class DataConfig:
     tokenizer: str = setting(
-        "sentencepiece", "sentencepiece, char, a .model or tokenizer.json file, a model or a hub id"
+        "sentencepiece",
+        "sentencepiece, char, word, subtoken or trigram; or a vocabulary file, a model or a hub id",
     )
-    vocab_size: int = setting(32768, "size of a SentencePiece vocabulary to train", at_least=260)
+    vocab_size: int = setting(
+        32768, "size of a vocabulary to train: a cap for words, a target for subtokens", at_least=6
+    )
+    min_count: int = setting(
+        1, "rarer words stay out; for subtokens, it takes the place of the target size", at_least=1
+    )
+    aliases: str = setting(
+        "", "ids that several tokens share on purpose, such as 12,40-59; or all", free=True
+    )
     source_tokenizer: str = setting(
         "", "gives sources a vocabulary of their own; takes what data.tokenizer does", tasks=PAIRED
+    )
+    source_vocab_size: int = setting(
+        0, "size of that one; 0 is data.vocab_size", at_least=0, tasks=PAIRED
     )
     lowercase: bool = setting(
         False, "a SentencePiece model that is trained folds case and spaces, and so is not exact"
@@ -61,6 +80,18 @@ class DataConfig:
         "in a text file that has it, each line is a prompt, this, and a completion",
         tasks=("lm",),
     )
+    vector_width: int = setting(
+        0,
+        "numbers in each vector of a vector line; 0 goes by the first",
+        at_least=0,
+        tasks=RETRIEVAL,
+    )
+    negatives: int = setting(
+        0,
+        "negatives that each query must have and trains on; 0 goes by the data",
+        at_least=0,
+        tasks=RETRIEVAL,
+    )
     shard_characters: int = setting(2**25, "characters of text per shard", at_least=1)
     weights: str = setting(
         "", "shares of the prepared sets of --data, such as 3,1; by default, their sizes"
@@ -76,39 +107,94 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    layers: int = setting(12, "Transformer blocks", at_least=1)
+    encoder: str = setting(
+        "transformer", "lstm reads in both directions", choices=ENCODERS, tasks=ENCODING
+    )
+    decoder: str = setting(
+        "transformer",
+        "a decoder's lstm attends to the source; rnn is a sigmoid language model",
+        choices=LANGUAGE_MODELS,
+        tasks=WRITING,
+    )
+    layers: int = setting(12, "Transformer blocks, or recurrent layers", at_least=1)
     decoder_layers: int = setting(
         0, "blocks of a decoder; 0 is model.layers", at_least=0, tasks=PAIRED
     )
     width: int = setting(768, "size of the residual stream", at_least=1)
-    heads: int = setting(12, "query heads", at_least=1)
-    kv_heads: int = setting(0, "key and value heads; 0 is one per query head", at_least=0)
-    head_width: int = setting(0, "size of a head; 0 is width / heads", at_least=0)
-    mlp_width: int = setting(
-        0, "hidden size of the feed-forward layer; 0 is 4 × width (8/3 for swiglu)", at_least=0
+    embedding_width: int = setting(
+        0, "size of an LSTM model's token vectors; 0 is model.width", at_least=0
     )
+    heads: int = setting(12, "query heads", at_least=1, blocks=True)
+    kv_heads: int = setting(
+        0, "key and value heads; 0 is one per query head", at_least=0, blocks=True
+    )
+    head_width: int = setting(0, "size of a head; 0 is width / heads", at_least=0, blocks=True)
+    mlp_width: int = setting(
+        0,
+        "hidden size of the feed-forward layer; 0 is 4 × width (8/3 for swiglu)",
+        at_least=0,
+        blocks=True,
+    )
+    experts: int = setting(
+        1, "above 1, feed-forward layers among which each token is routed", at_least=1, blocks=True
+    )
+    experts_per_token: int = setting(
+        1, "how many of them each token takes", at_least=1, blocks=True
+    )
+    dense_layers: int = setting(0, "first blocks that have no experts", at_least=0, blocks=True)
     context: int = setting(1024, "most tokens that the model reads at once", at_least=2)
     positions: str = setting(
-        "learned", "position encoding", choices=("learned", "sinusoidal", "rotary")
+        "learned",
+        "position encoding",
+        choices=("learned", "sinusoidal", "rotary", "none"),
+        blocks=True,
     )
-    rotary_base: float = setting(10000.0, "base of the rotary frequencies", above=0)
+    rotary_base: float = setting(10000.0, "base of the rotary frequencies", above=0, blocks=True)
     norm: str = setting("layer", "LayerNorm or RMSNorm", choices=("layer", "rms"))
     norm_position: str = setting(
-        "pre", "before each branch, or after each sum", choices=("pre", "post")
+        "pre", "before each branch, or after each sum", choices=("pre", "post"), blocks=True
     )
     embedding_norm: bool = setting(False, "a norm on the embeddings, as in BERT")
     norm_epsilon: float = setting(1e-5, "added to the variance in each norm", above=0)
     activation: str = setting(
         "gelu",
         "gelu is the tanh form of GPT-2; relu2 is squared ReLU",
-        choices=("gelu", "gelu_exact", "relu", "relu2", "swiglu"),
+        choices=("gelu", "gelu_exact", "relu", "relu2", "leaky_relu", "silu", "swiglu"),
+        blocks=True,
     )
-    qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys")
+    qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys", blocks=True)
     bias: bool = setting(True, "biases in the projections and in LayerNorm")
     tie_embeddings: bool = setting(True, "the output layer is the token table")
     scale_embeddings: bool = setting(False, "token vectors are multiplied by the root of the width")
     segments: int = setting(
-        0, "learned embeddings that tell the texts of a pair apart", at_least=0, tasks=SUPERVISED
+        0,
+        "learned embeddings for the parts of a pair, or between [SEP]s",
+        at_least=0,
+        tasks=ENCODING,
+    )
+    tag_embeddings: bool = setting(
+        False, "tokens between <X> and </X> gain the vector of <X>", tasks=SUPERVISED
+    )
+    pointer: bool = setting(False, "the decoder may copy tokens of the source", tasks=PAIRED)
+    coverage: bool = setting(False, "an LSTM decoder tracks what it has attended to", tasks=PAIRED)
+    classes: int = setting(
+        0,
+        "above 0, the softmax picks a frequency class, then a token in it",
+        at_least=0,
+        tasks=("lm",),
+    )
+    towers: str = setting(
+        "",
+        "layer sizes of a tower that reads vectors or trigrams, such as 300,300,128",
+        tasks=RETRIEVAL,
+    )
+    tower_activations: str = setting(
+        "relu",
+        "relu, tanh or none: one for all of a tower's layers, or one for each",
+        tasks=RETRIEVAL,
+    )
+    shared_towers: bool = setting(
+        False, "one tower serves both sides, as an encoder always does", tasks=RETRIEVAL
     )
     pooling: str = setting(
         "mean",
@@ -119,14 +205,17 @@ class ModelConfig:
     unit_vectors: bool = setting(False, "sentence vectors are written with length 1", tasks=POOLED)
     init: str = setting(
         "gpt2",
-        "gpt2 is normal(0.02); fan_in scales by input size and starts output layers at zero",
-        choices=("gpt2", "fan_in", "glorot"),
+        "gpt2 is normal(0.02); fan_in scales by input size and starts output layers at zero; "
+        "uniform is ±0.3",
+        choices=("gpt2", "fan_in", "glorot", "uniform"),
     )
     dropout: float = setting(0.0, "on embeddings and residual branches", at_least=0, below=1)
     attention_dropout: float = setting(
-        0.0, "on attention weights; rules out the fused kernels", at_least=0, below=1
+        0.0, "on attention weights; rules out the fused kernels", at_least=0, below=1, blocks=True
     )
-    activation_dropout: float = setting(0.0, "inside the feed-forward layer", at_least=0, below=1)
+    activation_dropout: float = setting(
+        0.0, "inside the feed-forward layer", at_least=0, below=1, blocks=True
+    )
     lora_rank: int = setting(
         0, "above 0, only LoRA adapters of this rank train", at_least=0, tasks=("lm", "seq2seq")
     )
@@ -135,6 +224,10 @@ class ModelConfig:
     @property
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
 
     @property
     def key_heads(self) -> int:
@@ -154,7 +247,9 @@ class ModelConfig:
 @dataclass(frozen=True)
 class BatchConfig:
     tokens: int = setting(
-        16384, "token slots per update, over all hosts; a pair's two sides both count", at_least=2
+        16384,
+        "token slots per update, over all hosts; both sides of a pair count; a tower's text is 1",
+        at_least=2,
     )
     length: int = setting(0, "longest training row; 0 is model.context", at_least=0)
     layout: str = setting(
@@ -169,7 +264,7 @@ class BatchConfig:
         "truncate",
         "what becomes of a bucketed example longer than a row",
         choices=("truncate", "drop"),
-        tasks=(*WRITING, "classify", "similarity"),
+        tasks=(*WRITING, "classify", "similarity", "retrieval"),
     )
     empty: str = setting(
         "drop",
@@ -237,32 +332,75 @@ class LossConfig:
         "probability that training spreads over the wrong tokens or labels",
         at_least=0,
         below=1,
+        tasks=("lm", *SUPERVISED),
+    )
+    focal_gamma: float = setting(
+        0.0,
+        "each term of the loss is multiplied by (1 − p) to this power",
+        at_least=0,
+        tasks=("lm", *SUPERVISED),
+    )
+    balance: float = setting(
+        0.0,
+        "weight of the loss that spreads each row's tokens over the experts",
+        at_least=0,
+        tasks=WRITING,
+    )
+    temperature: float = setting(1.0, "cosines are divided by this", above=0, tasks=RETRIEVAL)
+    in_batch: int = setting(
+        1,
+        "queries in a group whose documents are negatives for one another",
+        at_least=1,
+        tasks=RETRIEVAL,
     )
     tag_weights: str = setting(
-        "", "weights of tags, such as O:0.3,B-PER:2; the others have 1", tasks=("label",)
+        "",
+        "weights of tags, such as O:0.3,B-PER:2; the others have 1, or that of *",
+        tasks=("label",),
     )
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     name: str = setting(
-        "adamw", "muon trains the blocks' matrices, and AdamW the rest", choices=("adamw", "muon")
+        "adamw",
+        "muon trains the blocks' matrices, and AdamW the rest",
+        choices=("adamw", "muon", "rmsprop", "sgd"),
     )
     learning_rate: float = setting(6e-4, "peak rate", above=0)
-    schedule: str = setting(
-        "cosine", "decay after warm-up", choices=("cosine", "linear", "inverse_sqrt", "constant")
+    per_token: bool = setting(
+        False, "the rate applies to the summed gradient of an update's tokens, not to their mean"
     )
+    schedule: str = setting(
+        "cosine",
+        "decay after warm-up; adjust halves the rate when a validation stalls, and goes back to "
+        "the best checkpoint when one is worse",
+        choices=("cosine", "linear", "inverse_sqrt", "constant", "adjust"),
+    )
+    keep_halving: bool = setting(False, "after its first stall, adjust halves at every validation")
     warmup: float = setting(0.02, "below 1, a share of the run; from 1, updates", at_least=0)
     decay_share: float = setting(
         1.0, "last share of the run over which cosine and linear decay", above=0, at_most=1
     )
+    decay_steps: int = setting(
+        0, "above 0, cosine and linear decay from update 0 to this one instead", at_least=0
+    )
+    step_down: float = setting(
+        1.0, "the rate is multiplied by this after each epoch", above=0, at_most=1
+    )
+    step_down_every: int = setting(0, "above 0, after this many updates instead", at_least=0)
+    earlier_steps: int = setting(0, "updates that the schedule counts as done", at_least=0)
     final_rate: float = setting(0.1, "last rate, as a share of the peak", at_least=0, at_most=1)
     weight_decay: float = setting(0.1, "on matrices and tables", at_least=0)
     beta1: float = setting(0.9, "Adam's first moment", at_least=0, below=1)
-    beta2: float = setting(0.95, "Adam's second moment", at_least=0, below=1)
-    epsilon: float = setting(1e-8, "Adam's epsilon", above=0)
+    beta2: float = setting(0.95, "second moment of Adam and RMSProp", at_least=0, below=1)
+    epsilon: float = setting(1e-8, "epsilon of Adam and RMSProp", above=0)
     momentum: float = setting(0.95, "Muon's momentum", at_least=0, below=1)
     clip_norm: float = setting(1.0, "largest gradient norm; 0 turns clipping off", at_least=0)
+    clip_value: float = setting(0.0, "largest element of the gradient; 0 is no limit", at_least=0)
+    rate_factors: str = setting(
+        "", f"such as encoder:0.1,output:2, where 0 freezes; the parts are {', '.join(PARTS)}"
+    )
 
 
 @dataclass(frozen=True)
@@ -319,9 +457,33 @@ class TrainConfig:
     )
 
 
+def online(default: T, doc: str, **rules: Any) -> T:
+    return setting(default, doc, free=True, tasks=RETRIEVAL, **rules)
+
+
+@dataclass(frozen=True)
+class OnlineConfig:
+    days: str = online(
+        "", "trains on --data/DAY/PASS in turn: 20210803..20210804, a list, or 20210803.. for good"
+    )
+    passes: int = online(1, "passes in a day, numbered from 1", at_least=1)
+    missing: str = online(
+        "stop", "what a missing or empty pass leads to", choices=("stop", "wait", "skip")
+    )
+    done_file: str = online("", "a pass is whole once it holds this file, such as _SUCCESS")
+    settle_seconds: float = online(
+        10.0, "without done_file, once nothing in it has changed for this long", at_least=0
+    )
+    train_dumps: str = online("", "folder for each pass's query vectors and scores")
+    test_dumps: str = online("", "folder for the document vectors of each pass of --valid")
+    export: str = online(
+        "none", "what is exported after each pass", choices=("none", "whole", "query")
+    )
+
+
 @dataclass(frozen=True)
 class Config:
-    task: str = setting("lm", "what the model learns", choices=("lm", *SUPERVISED))
+    task: str = setting("lm", "what the model learns", choices=TASKS)
     seed: int = setting(0, "all randomness", at_least=0, below=2**32)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -333,6 +495,13 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
+    online: OnlineConfig = field(default_factory=OnlineConfig)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether any part of the model is a Transformer."""
+        reads = self.task != "lm" and not self.model.towers and self.model.encoder == "transformer"
+        return reads or (self.task in WRITING and self.model.decoder == "transformer")
 
     @property
     def row_length(self) -> int:

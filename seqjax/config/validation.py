@@ -4,31 +4,122 @@ import dataclasses
 import math
 from collections.abc import Collection
 
-from seqjax.config import values
-from seqjax.config.schema import KEYS, Config, DataConfig, MeshConfig, ModelConfig
+from seqjax.config import lists, values
+from seqjax.config.registry import DECODERS
+from seqjax.config.schema import (
+    KEYS,
+    PAIRED,
+    SIZED_KINDS,
+    Config,
+    DataConfig,
+    MeshConfig,
+    ModelConfig,
+)
 from seqjax.errors import UserError
 
 
 def validate(config: Config) -> None:
-    validate_model(config.model)
+    if config.has_blocks:
+        validate_model(config.model)
+    for holds, message in _contradictions(config):
+        if holds:
+            raise UserError(message)
+    lists.rate_factors(config.optimizer)
+    lists.tower_layers(config.model)
+    lists.days(config.online.days)
     validate_mesh(config.mesh)
     if bool(config.train.steps) == bool(config.train.epochs):
         raise UserError(
             f"train.steps is {config.train.steps} and train.epochs is {config.train.epochs:g}. "
             "Give the run's length in one of them, and set the other to 0."
         )
-    if config.model.lora_rank and config.optimizer.name == "muon":
-        raise UserError("Muon trains the matrices that LoRA freezes. Set optimizer.name to adamw.")
     if config.row_length > config.model.context:
         raise UserError(
             f"batch.length ({config.batch.length}) exceeds model.context "
             f"({config.model.context}). Lower it, or set it to 0 for the whole context."
         )
-    if config.batch.tokens < config.row_length:
+    if config.batch.tokens < config.row_length and not config.model.towers:
         raise UserError(
             f"batch.tokens ({config.batch.tokens}) cannot hold one row of {config.row_length} "
             f"tokens.\nRaise it to {config.row_length}, or shorten the rows with batch.length."
         )
+
+
+def _contradictions(config: Config) -> list[tuple[object, str]]:
+    model, loss, optimizer = config.model, config.loss, config.optimizer
+    has_experts = model.experts > 1
+    return [
+        (
+            model.lora_rank and optimizer.name == "muon",
+            "Muon trains the matrices that LoRA freezes. Set optimizer.name to adamw.",
+        ),
+        (
+            model.lora_rank and {model.encoder, model.decoder} != {"transformer"},
+            "model.lora_rank adapts Transformers only. Set it to 0.",
+        ),
+        (
+            config.task in PAIRED and model.decoder not in DECODERS,
+            f"model.decoder={model.decoder} is a language model. For {config.task}, choose from: "
+            f"{', '.join(DECODERS)}.",
+        ),
+        (
+            model.table_width != model.width and (config.has_blocks or model.decoder == "rnn"),
+            f"model.embedding_width ({model.embedding_width}) can differ from model.width "
+            f"({model.width}) only in an LSTM model. Set it to 0.",
+        ),
+        (
+            "trigram" in (config.data.tokenizer, config.data.source_tokenizer)
+            and config.task != "retrieval",
+            "the tokenizer trigram keeps no order, so only retrieval can use it.",
+        ),
+        (
+            model.coverage and model.decoder != "lstm",
+            "model.coverage needs model.decoder=lstm.",
+        ),
+        (
+            model.pointer and config.data.source_tokenizer,
+            "model.pointer copies source tokens, so both sides need one vocabulary. Leave out "
+            "data.source_tokenizer.",
+        ),
+        (
+            model.experts_per_token > model.experts,
+            f"model.experts_per_token ({model.experts_per_token}) exceeds model.experts "
+            f"({model.experts}).",
+        ),
+        (
+            has_experts and model.dense_layers >= max(model.layers, model.decoder_layers),
+            f"model.dense_layers ({model.dense_layers}) leaves no block for the experts.",
+        ),
+        (
+            not has_experts and (loss.balance or model.dense_layers),
+            "loss.balance and model.dense_layers have no effect unless model.experts is above 1.",
+        ),
+        (
+            has_experts and model.activation_dropout,
+            "experts have no model.activation_dropout. Set it to 0.",
+        ),
+        (
+            model.classes and (loss.label_smoothing or loss.focal_gamma),
+            "loss.label_smoothing and loss.focal_gamma need every token's probability, which "
+            "model.classes avoids computing. Leave out one or the other.",
+        ),
+        (
+            optimizer.keep_halving and optimizer.schedule != "adjust",
+            "optimizer.keep_halving needs optimizer.schedule=adjust.",
+        ),
+        (
+            optimizer.decay_steps and optimizer.schedule not in ("cosine", "linear"),
+            f"optimizer.decay_steps has no effect on the schedule {optimizer.schedule}.",
+        ),
+        (
+            optimizer.step_down_every and optimizer.step_down == 1,
+            "optimizer.step_down_every has no effect unless optimizer.step_down is below 1.",
+        ),
+        (
+            not config.online.days and config.online != type(config.online)(),
+            "the online.* keys have no effect without online.days.",
+        ),
+    ]
 
 
 def validate_for_task(config: Config, chosen: Collection[str]) -> None:
@@ -43,12 +134,26 @@ def validate_for_task(config: Config, chosen: Collection[str]) -> None:
             )
 
 
+def validate_for_model(config: Config, chosen: Collection[str]) -> None:
+    """Likewise for a key that only a Transformer would heed."""
+    for key in () if config.has_blocks else chosen:
+        if KEYS[key].metadata.get("blocks") and values.as_flat(config)[key] != KEYS[key].default:
+            raise UserError(f"{key} has no effect here: no part of this model is a Transformer.")
+
+
 def validate_data(data: DataConfig, chosen: Collection[str], has_valid: bool) -> None:
     """`chosen` are the keys that the user set, which must not go without effect."""
-    trains = "sentencepiece" in (data.tokenizer, data.source_tokenizer)
-    if "data.lowercase" in chosen and data.lowercase and not trains:
-        raise UserError(f'data.lowercase has no effect on the tokenizer "{data.tokenizer}".')
-    if "data.vocab_size" in chosen and not trains:
+    kinds = {data.tokenizer, data.source_tokenizer}
+    for key, is_set, heeding in (
+        ("data.lowercase", data.lowercase, {"sentencepiece"}),
+        ("data.min_count", data.min_count > 1, {"word", "subtoken"}),
+    ):
+        if key in chosen and is_set and not heeding & kinds:
+            raise UserError(f'{key} has no effect on the tokenizer "{data.tokenizer}".')
+    if data.source_vocab_size and data.source_tokenizer not in SIZED_KINDS:
+        raise UserError("data.source_vocab_size needs a data.source_tokenizer that is trained.")
+    lists.id_ranges(data.aliases)
+    if "data.vocab_size" in chosen and not kinds & SIZED_KINDS:
         raise UserError(
             f'the vocabulary size cannot be set for the tokenizer "{data.tokenizer}", which '
             "has its own.\nLeave out --vocab-size (data.vocab_size)."

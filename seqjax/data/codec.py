@@ -8,6 +8,7 @@ import numpy as np
 
 from seqjax import files
 from seqjax.config.schema import DataConfig
+from seqjax.data.learning import make_tokenizer
 from seqjax.data.records import Facts, Record
 from seqjax.data.sources import Skipped
 from seqjax.data.survey import Survey
@@ -40,11 +41,15 @@ class Codec(abc.ABC):
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         """The records of raw files, in an order that depends on nothing else."""
 
+    def tokenizer(self, surveys: Mapping[str, Survey], data: DataConfig) -> Tokenizer:
+        """For data that comes without one."""
+        return make_tokenizer(data, surveys)
+
     @abc.abstractmethod
     def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
         """Given the survey of "train", and that of "valid" if it has files of its own."""
 
-    def vet(self, facts: Facts) -> None:  # noqa: B027
+    def vet(self, facts: Facts, survey: Survey, data: DataConfig) -> None:  # noqa: B027
         """Refuses training data that was clearly misread, before any of it is written."""
 
     @abc.abstractmethod

@@ -67,8 +67,8 @@ def write_shards(
             finish_shard(writer)
     if unknown:
         console.notice(
-            f"{unknown:,} of the {tokens:,} tokens are the unknown token: the tokenizer cannot "
-            "spell their text."
+            f"{unknown:,} of the {tokens:,} tokens are the unknown token, which stands for "
+            "whatever the tokenizer cannot spell."
         )
 
 

@@ -2,23 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from seqjax import console, files
-from seqjax.config.schema import DataConfig
+from seqjax.config.schema import SIZED_KINDS, DataConfig
 from seqjax.data import sources
 from seqjax.data.codec import Codec, Located
 from seqjax.data.encoding import write_shards
 from seqjax.data.holdout import hold_out
+from seqjax.data.learning import make_tokenizer
 from seqjax.data.prepared import FORMAT_VERSION, JOURNAL, MANIFEST, Prepared, shard_fault
 from seqjax.data.records import Record
 from seqjax.data.survey import Survey
 from seqjax.errors import UserError
-from seqjax.text.characters import CharacterTokenizer
-from seqjax.text.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
-from seqjax.text.sentence_piece import SentencePieceTokenizer
+from seqjax.text.loading import TRAINED_KINDS, stored_tokenizer
 from seqjax.text.tokenizer import Tokenizer
 
 Manifest = dict[str, Any]
@@ -46,14 +45,19 @@ class Request:
         if self.tokenizer:
             settings["tokenizer"] = self.tokenizer.fingerprint
             settings["source_tokenizer"] = ""
-        if "sentencepiece" not in (settings["tokenizer"], settings["source_tokenizer"]):
-            del settings["vocab_size"], settings["lowercase"]
+        if not {settings["tokenizer"], settings["source_tokenizer"]} & SIZED_KINDS:
+            for name in ("vocab_size", "source_vocab_size", "min_count", "lowercase"):
+                del settings[name]
         return settings
 
 
 def settings_of(data: DataConfig) -> dict[str, Any]:
     """The data settings that act when raw files are prepared."""
-    return {k: v for k, v in dataclasses.asdict(data).items() if k not in ("builtin", "weights")}
+    return {
+        k: v
+        for k, v in dataclasses.asdict(data).items()
+        if k not in ("builtin", "weights", "aliases")
+    }
 
 
 def learns_tokenizer(data: DataConfig) -> bool:
@@ -65,13 +69,15 @@ def prepare(request: Request, out: files.PathLike) -> Prepared:
     request = _located(request)
     signature = files.fingerprint([sources.signature(paths) for paths in request.paths().values()])
     if not (request.tokenizer or learns_tokenizer(request.data)):
-        request = dataclasses.replace(request, tokenizer=_make_tokenizer(request.data, {}))
+        request = dataclasses.replace(request, tokenizer=make_tokenizer(request.data, {}))
     _earlier_work(folder)  # Before the lock leaves its mark in a folder that is not ours.
     with files.locked(folder, "prepare"):
         earlier = _earlier_work(folder)
         finished = (folder / MANIFEST).exists()
         if earlier:
-            _require_same(folder, earlier["settings"], request.settings())
+            # A setting that came after the folder was written had its default then.
+            newer = {k: v for k, v in settings_of(DataConfig()).items() if k in request.settings()}
+            _require_same(folder, newer | earlier["settings"], request.settings())
         if not (earlier and finished and earlier["signature"] == signature):
             surveys = {name: _survey(request, paths) for name, paths in request.paths().items()}
             if earlier:  # The files were touched, which matters only if their text changed.
@@ -139,8 +145,8 @@ def _summaries(surveys: dict[str, Survey]) -> dict[str, Any]:
 
 def _survey(request: Request, paths: Sequence[str]) -> Survey:
     skipped = sources.Skipped()
-    with_alphabet = "char" in (request.settings()[key] for key in ("tokenizer", "source_tokenizer"))
-    survey = Survey(request.codec.read(paths, request.data, skipped), request.seed, with_alphabet)
+    kinds = [request.settings()[key] for key in ("tokenizer", "source_tokenizer")]
+    survey = Survey(request.codec.read(paths, request.data, skipped), request.seed, kinds)
     if not survey.characters:
         causes = "".join(f"\nSkipped {line}." for line in skipped.lines())
         raise UserError(
@@ -166,7 +172,7 @@ def _write(
         kept = sum(map(len, journal["splits"].values()))
         console.notice(f"continuing in {folder}, which keeps its {kept:,} finished shards.")
     else:
-        tokenizer = request.tokenizer or _make_tokenizer(request.data, surveys)
+        tokenizer = request.tokenizer or request.codec.tokenizer(surveys, request.data)
         journal = _new_journal(request, surveys, tokenizer)
         files.write_json(folder / JOURNAL, journal)  # First, so that the folder is known as ours.
         tokenizer.save(folder)
@@ -185,7 +191,7 @@ def _write(
 def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokenizer) -> Manifest:
     facts = request.codec.facts(surveys, request.data, tokenizer)
     if not request.to_score:
-        request.codec.vet(facts)
+        request.codec.vet(facts, surveys["train"], request.data)
     return {
         "format_version": FORMAT_VERSION,
         "settings": request.settings(),
@@ -196,25 +202,6 @@ def _new_journal(request: Request, surveys: dict[str, Survey], tokenizer: Tokeni
         "limits": request.codec.limits(tokenizer, facts),
         "splits": {"train": [], "valid": []},
     }
-
-
-def _make_tokenizer(data: DataConfig, surveys: dict[str, Survey]) -> Tokenizer:
-    def make(spec: str, wanted: Callable[[str], bool]) -> Tokenizer:
-        if spec not in TRAINED_KINDS:
-            return open_tokenizer(spec)
-        if spec == "char":
-            return CharacterTokenizer.of(set().union(*(s.alphabet for s in surveys.values())))
-        named = (zip(record.names, record.texts, strict=True) for record in surveys["train"].sample)
-        texts = [text for name, text in itertools.chain.from_iterable(named) if wanted(name)]
-        console.say(
-            f"training a tokenizer on {console.abbreviate(sum(map(len, texts)))} characters"
-        )
-        return SentencePieceTokenizer.train(texts, data.vocab_size, data.lowercase)
-
-    if not data.source_tokenizer:
-        return make(data.tokenizer, lambda name: True)
-    source = make(data.source_tokenizer, lambda name: name == "source")
-    return make(data.tokenizer, lambda name: name != "source").with_source(source)
 
 
 def _split_records(request: Request, survey: Survey) -> Iterator[tuple[str, Record]]:

@@ -1,15 +1,17 @@
 """The first pass over raw files: it finds their faults before anything is written."""
 
+import collections
 import hashlib
 import heapq
 import json
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from seqjax import console
 from seqjax.data.records import PAIR, TEXT, Record
 from seqjax.errors import UserError
+from seqjax.text.words import split_words
 
 SAMPLE_CHARACTERS = 10_000_000
 """A tokenizer is trained on about this much, drawn from the whole input."""
@@ -26,10 +28,15 @@ class Sighting:
 class Survey:
     """Sizes, a digest and a seeded sample of a stream of records."""
 
-    def __init__(self, records: Iterable[Record], seed: int, with_alphabet: bool):
+    def __init__(self, records: Iterable[Record], seed: int, kinds: Collection[str] = ()):
+        """`kinds` are the tokenizers to be learned. Some need more than a sample."""
         self.documents = self.characters = self.longest = 0
         self.names: set[str] = set()
         self.alphabet: set[str] = set()
+        self.words: dict[str, collections.Counter[str]] = collections.defaultdict(
+            collections.Counter
+        )
+        """For each name of a text, how often each word occurs."""
         self.labels: dict[str, dict[str, Sighting]] = {}
         """For each label column, its values."""
         digest, draw = hashlib.sha256(), random.Random(seed).random
@@ -41,7 +48,9 @@ class Survey:
                 for name, text in zip(record.names, record.texts, strict=True):
                     digest.update(f"{name} {len(text)} {record.ends} ".encode())
                     digest.update(_utf8(text, record.where))
-                    if with_alphabet:
+                    if "word" in kinds:
+                        self.words[name].update(split_words(text))
+                    if "char" in kinds:
                         # A chat's roles become text too, in the form "role: text".
                         self.alphabet.update(text, "" if name in TEXT + PAIR else f"{name}: \n")
                 if record.labels:

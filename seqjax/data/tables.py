@@ -53,7 +53,7 @@ def read_table(
         yield from _by_key(formats.read_json(source, encoding), choices)
     else:
         left_out = skipped or Skipped()
-        yield from _delimited(formats.read_lines(source, encoding), source, choices, left_out)
+        yield from read_delimited(formats.read_lines(source, encoding), source, choices, left_out)
         if not skipped:
             left_out.report()
 
@@ -117,7 +117,7 @@ def _cell(where: str, name: str, value: Any) -> str:
     )
 
 
-def _delimited(
+def read_delimited(
     lines: Iterator[Line], source: Source, choices: Sequence[Columns], skipped: Skipped
 ) -> Iterator[Row]:
     is_csv, numbered = source.suffix == ".csv", is_numbered(choices[0])

@@ -8,29 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from seqjax.ops import cross_entropy
 from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import constrain
 
 Cache = tuple[Any, Any]
-"""Arrays [texts, heads, capacity, size], and arrays with a row for each source."""
+"""Arrays with a row for each text, and arrays with one for each source.
+
+Those of a text that have four axes are [texts, heads, capacity, size], and grow with it.
+"""
 
 
 class Writer(Protocol):
     """What `models.writer.Writer` describes. It is hashable, and programs are compiled for it."""
 
-    vocab_size: int
     kernels: Kernels
 
-    def output_table(self, params: Any) -> jax.Array: ...
+    def head(self) -> Any: ...
+
+    def head_tables(self, params: Any) -> tuple[jax.Array, ...]: ...
 
     def for_decoding(self, params: Any) -> Any: ...
 
     def start(self, params: Any, sources: Any, rows: int, capacity: int) -> Cache: ...
 
     def extend(
-        self, params: Any, cache: Cache, tokens: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, Cache]: ...
+        self, params: Any, cache: Cache, tokens: jax.Array, positions: jax.Array, real: Any
+    ) -> tuple[Any, Cache]: ...
 
 
 def round_up(size: int, least: int, most: int, factor: int = 2) -> int:
@@ -65,7 +68,7 @@ class Stepper:
     ) -> tuple[jax.Array, Cache]:
         """Adds a token to each row. With `parents`, row i first becomes row parents[i]."""
         own, shared = cache
-        capacity = jax.tree.leaves(own)[0].shape[2]
+        capacity = next((x.shape[2] for x in jax.tree.leaves(own) if x.ndim == 4), self.context)
         with jax.set_mesh(self._mesh):
             if positions.max() >= capacity:
                 own = _grow(own, min(4 * capacity, self.context))
@@ -80,24 +83,25 @@ class Stepper:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _for_decoding(model: Writer, params: Any) -> Any:
-    return model.for_decoding(params), model.output_table(params).astype(model.kernels.dtype)
+    tables = tuple(table.astype(model.kernels.dtype) for table in model.head_tables(params))
+    return model.for_decoding(params), tables
 
 
-def _logits(model: Writer, table: jax.Array, hidden: jax.Array) -> jax.Array:
+def _logits(model: Writer, tables: Any, hidden: Any) -> jax.Array:
     """Whole on every device, so that every host can read what is chosen from them."""
-    logits = cross_entropy.logits(hidden, table, model.vocab_size, model.kernels)
-    return constrain(logits[:, 0], None, None)
+    return constrain(model.head().logits(tables, hidden)[:, 0], None, None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5))
 def _read(
     model: Writer, weights: Any, sources: Any, tokens: jax.Array, lengths: jax.Array, capacity: int
 ) -> tuple[jax.Array, Cache]:
-    params, table = weights
+    params, tables = weights
     cache = model.start(params, sources, len(tokens), capacity)
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    hidden, cache = model.extend(params, cache, tokens, positions)
-    return _logits(model, table, hidden[jnp.arange(len(tokens)), lengths - 1, None]), cache
+    hidden, cache = model.extend(params, cache, tokens, positions, lengths)
+    last = jax.tree.map(lambda x: x[jnp.arange(len(tokens)), lengths - 1, None], hidden)
+    return _logits(model, tables, last), cache
 
 
 def _one_token(
@@ -109,10 +113,10 @@ def _one_token(
     positions: jax.Array,
     parents: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
-    params, table = weights
+    params, tables = weights
     own = own if parents is None else _take(own, parents)
-    hidden, cache = model.extend(params, (own, shared), tokens[:, None], positions[:, None])
-    return _logits(model, table, hidden), cache[0]
+    hidden, cache = model.extend(params, (own, shared), tokens[:, None], positions[:, None], None)
+    return _logits(model, tables, hidden), cache[0]
 
 
 _advance = jax.jit(_one_token, static_argnums=0, donate_argnums=2)
@@ -127,6 +131,9 @@ def _take(arrays: Any, rows: jax.Array) -> Any:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _grow(own: Any, capacity: int) -> Any:
-    return jax.tree.map(
-        lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))), own
-    )
+    def grown(x: jax.Array) -> jax.Array:
+        return (
+            jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0))) if x.ndim == 4 else x
+        )
+
+    return jax.tree.map(grown, own)

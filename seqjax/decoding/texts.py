@@ -28,6 +28,8 @@ class Written(NamedTuple):
     """What follows the prompt."""
     score: float | None = None
     """From beam search: the log-probability, divided by the length penalty."""
+    tokens: Sequence[int] = ()
+    """Those of the text, with the end token if it came."""
 
 
 class TextWriter:
@@ -48,10 +50,11 @@ class TextWriter:
             if decoding.beam.width > 1:
                 yield from zip(numbers, self._search(batch, decoding), strict=True)
                 continue
-            texts = [""] * len(numbers)
-            for row, piece in self.stream(batch, decoding, numbers):
+            texts, generation = [""] * len(numbers), self._generation(batch, decoding, numbers)
+            for row, piece in self._pieces(generation, decoding):
                 texts[row] += piece
-            yield from zip(numbers, ([Written(text)] for text in texts), strict=True)
+            for number, text, ids in zip(numbers, texts, generation.rows, strict=True):
+                yield number, [Written(text, None, ids[len(orders[number].prompt) :])]
 
     def stream(
         self, orders: Sequence[Order], decoding: Decoding, row_numbers: Sequence[int]
@@ -59,25 +62,26 @@ class TextWriter:
         """Yields a row and its next piece of text, as soon as that piece is certain."""
         if decoding.beam.width > 1:
             yield from enumerate(found[0].text for found in self._search(orders, decoding))
-            return
-        decode, end_id = self._tokenizer.decode, self._tokenizer.end_id
-        generation = Generation(
-            self._stepper,
-            self._prompts(orders),
-            decoding.sampling,
-            decoding.seed,
-            row_numbers,
-            end_id,
+        else:
+            yield from self._pieces(self._generation(orders, decoding, row_numbers), decoding)
+
+    def _generation(
+        self, orders: Sequence[Order], decoding: Decoding, row_numbers: Sequence[int]
+    ) -> Generation:
+        prompts, end_id = self._prompts(orders), self._tokenizer.end_id
+        return Generation(
+            self._stepper, prompts, decoding.sampling, decoding.seed, row_numbers, end_id
         )
+
+    def _pieces(self, generation: Generation, decoding: Decoding) -> Iterator[tuple[int, str]]:
+        decode, end_id = self._tokenizer.decode, self._tokenizer.end_id
         # A token's text can depend on what precedes it, so the prompt is decoded along with it.
-        starts = [len(decode(order.prompt)) for order in orders]
-        shown = [0] * len(orders)
+        starts, shown = [len(decode(row)) for row in generation.rows], [0] * len(generation.rows)
         while generation.active:
             for row in generation.step():
                 text = decode(generation.rows[row])[starts[row] :]
-                if (kept := _before_stop(text, decoding.stop)) != text or generation.rows[row][
-                    -1
-                ] == end_id:
+                kept = _before_stop(text, decoding.stop)
+                if kept != text or generation.rows[row][-1] == end_id:
                     generation.finish(row)
                 else:
                     self.unfinished += row not in generation.active
@@ -95,7 +99,7 @@ class TextWriter:
             self.unfinished += self._tokenizer.end_id not in found[0].tokens and not decoding.stop
             texts = (decode(prompt + tokens)[len(decode(prompt)) :] for _, tokens in found)
             yield [
-                Written(_before_stop(text, decoding.stop), h.score)
+                Written(_before_stop(text, decoding.stop), h.score, h.tokens)
                 for text, h in zip(texts, found, strict=True)
             ]
 

@@ -46,7 +46,7 @@ def predict_file(runtime: Runtime, path: str, output: str | None, options: Optio
         if not hosts.is_leader():
             collections.deque(predictions, maxlen=0)
         elif output and output.lower().endswith(".npy"):
-            _write_array(predictions, output, runtime.config.model.width)
+            _write_array(predictions, output)
         else:
             write_predictions(predictions, output)
 
@@ -89,7 +89,7 @@ def write_predictions(predictions: Iterable[Prediction], output: str | None) -> 
     """A .jsonl file gets each text exactly. Elsewhere, line breaks become spaces."""
     as_json = output is not None and output.lower().endswith(".jsonl")
     joined = 0
-    with _opened(output) as stream:
+    with opened(output) as stream:
         for _, cells, fields in predictions:
             if as_json:
                 line = json.dumps(fields)
@@ -107,14 +107,17 @@ def write_predictions(predictions: Iterable[Prediction], output: str | None) -> 
         )
 
 
-def _write_array(predictions: Iterable[Prediction], output: str, width: int) -> None:
+def _write_array(predictions: Iterable[Prediction], output: str) -> None:
     """An empty line gets a row of zeros."""
-    rows = [found.value if found.cells else np.zeros(width) for found in predictions]
-    with _opened(output) as stream:
-        np.save(stream, np.array(rows, np.float32).reshape(-1, width))
+    rows = [found.value for found in predictions]
+    array = np.zeros((len(rows), max(map(len, rows), default=0)), np.float32)
+    for target, row in zip(array, rows, strict=True):
+        target[:] = row if len(row) else 0
+    with opened(output) as stream:
+        np.save(stream, array)
 
 
-def _opened(output: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
+def opened(output: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
     if output is None:
         return contextlib.nullcontext(sys.stdout.buffer)
     target = files.resolve(output)

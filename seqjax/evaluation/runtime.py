@@ -11,18 +11,21 @@ import jax
 from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.loading import apply_overrides
-from seqjax.config.schema import BatchConfig, Config, DataConfig
+from seqjax.config.registry import TASKS
+from seqjax.config.schema import PAIRED, BatchConfig, Config, DataConfig, LossConfig
 from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
 from seqjax.errors import UserError
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
 from seqjax.parallel.devices import start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh, shard_count
+from seqjax.storage.exports import write_export
 from seqjax.storage.models import StoredModel, open_average, open_model
-from seqjax.tasks import TASKS
 from seqjax.tasks.lm_predictor import Completer
+from seqjax.tasks.marked_text import check_marks
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor
 from seqjax.tasks.task import Params
+from seqjax.text.pieces import through_pieces
 from seqjax.training.state import placed_params
 
 _ADJUSTABLE = (
@@ -80,16 +83,36 @@ class Runtime:
             )
         return found
 
+    def export(self, out: files.Path, hugging_face: bool, pruned: bool) -> None:
+        description = self.stored.description
+        if not pruned:
+            write_export(description, lambda: self.params, out, hugging_face)
+            return
+        facts, params = self.task.pruned(self.params)
+        write_export(
+            dataclasses.replace(description, facts=facts), lambda: params, out, hugging_face
+        )
+
+    def read_through(self, input_pieces: str | None, output_pieces: str | None) -> None:
+        """Puts SentencePiece models around a vocabulary of their pieces."""
+        has_sides = self.config.task in PAIRED
+        self.tokenizer = through_pieces(self.tokenizer, input_pieces, output_pieces, has_sides)
+
     def predict(
         self, inputs: Iterable[Input], options: Options, at_once: int = INPUTS_AT_ONCE
     ) -> Iterator[Prediction]:
         """A prediction for each of any number of inputs, in order."""
         numbered, predictor = enumerate(inputs), self.predictor
+        reader = self.tokenizer.source or self.tokenizer
         with console.progress("predicting", None, shown=at_once > 1) as show:
             while window := dict(itertools.islice(numbered, at_once)):
                 hosts.agree({"inputs": files.fingerprint(ascii([window, sorted(options.items())]))})
                 found = {}
-                real = {number: given for number, given in window.items() if not given.is_blank}
+                real = {
+                    n: given for n, given in window.items() if predictor.answers(given, options)
+                }
+                texts = ((where, text) for where, text, _ in real.values() if isinstance(text, str))
+                check_marks(texts, self.config.model, self.task.facts, reader)
                 for number, prediction in predictor.predict(real, options) if real else ():
                     found[number] = prediction
                     show(0, f"{next(iter(window)) + len(found):,} done")
@@ -112,6 +135,7 @@ def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
         model=dataclasses.replace(trained.model, dropout=0.0, attention_dropout=0.0),
         data=DataConfig(valid_fraction=0, **reading),
         batch=BatchConfig(length=trained.batch.length),
+        loss=LossConfig(temperature=trained.loss.temperature),
         decode=trained.decode,
     )
     # Scores are compared with other programs' to several digits, which is worth a CPU's time.

@@ -70,23 +70,34 @@ class CrossAttention(_Attention):
     @nn.compact
     def __call__(
         self, x: jax.Array, memory: jax.Array | KeyValues, lengths: jax.Array
-    ) -> tuple[jax.Array, KeyValues]:
+    ) -> tuple[jax.Array, KeyValues, jax.Array | None]:
         """`memory` is the encoder's states, or the keys and values that an earlier call returned.
 
-        With those, x may have several rows for each source, such as the paths of a beam.
+        With those, x may have several rows for each source, such as the paths of a beam. For a
+        pointer, it also gives the attention [batch, length, keys], averaged over the heads.
         """
         q = self.project(x, "query")
+        by_source = q.reshape(len(lengths), -1, *q.shape[2:])
         if isinstance(memory, KeyValues):
-            by_source = q.reshape(len(lengths), -1, *q.shape[2:])
-            visible = first_keys(lengths, memory.keys.shape[2])
-            return self.output(
-                self.attend_cached(by_source, memory, visible).reshape(q.shape)
-            ), memory
-        k, v = self.project(memory, "key"), self.project(memory, "value")
-        cache = KeyValues(
-            *(y.swapaxes(1, 2).astype(self.kernels.for_cache().dtype) for y in (k, v))
-        )
-        return self.output(self.attend(q, k, v, lengths)), cache
+            cache, visible = memory, first_keys(lengths, memory.keys.shape[2])
+            mixed = self.attend_cached(by_source, cache, visible).reshape(q.shape)
+        else:
+            k, v = self.project(memory, "key"), self.project(memory, "value")
+            dtype = self.kernels.for_cache().dtype
+            cache = KeyValues(*(y.swapaxes(1, 2).astype(dtype) for y in (k, v)))
+            mixed = self.attend(q, k, v, lengths)
+        if not self.model.pointer:
+            return self.output(mixed), cache, None
+        weights = _mean_weights(by_source, cache.keys, lengths).reshape(*x.shape[:2], -1)
+        return self.output(mixed), cache, weights
+
+
+def _mean_weights(q: jax.Array, keys: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Fused kernels do not give out their weights, so these are computed beside them."""
+    keys = keys.repeat(q.shape[2] // keys.shape[1], 1).astype(jnp.float32)
+    scores = jnp.einsum("bqhd,bhkd->bhqk", q * q.shape[-1] ** -0.5, keys, precision="highest")
+    visible = first_keys(jnp.maximum(lengths, 1), keys.shape[2])[:, None]
+    return jax.nn.softmax(scores, where=visible).mean(1)
 
 
 def _store(cached: jax.Array, new: jax.Array, positions: jax.Array) -> jax.Array:

@@ -17,6 +17,9 @@ PROJECTION = "projection"
 """Marks the activations that light rematerialisation keeps."""
 
 _TABLE_UNIT = 128
+_UNIFORM_RANGE = 0.3
+BALANCE = "balance"
+"""The collection in which experts leave their balancing loss."""
 
 
 def padded_rows(vocab_size: int) -> int:
@@ -35,7 +38,19 @@ class Layer(nn.Module):
 
     def normal(self, name: str, deviation: float, **axes: int) -> jax.Array:
         """A float32 parameter. `axes` gives each logical axis its size, in order."""
+        if self.model.init == "uniform":
+            wide = nn.initializers.uniform(2 * _UNIFORM_RANGE)
+            return self._named(name, lambda *a: wide(*a) - _UNIFORM_RANGE, axes)
         return self._named(name, nn.initializers.normal(deviation), axes)
+
+    def deviation(self, inputs: int, outputs: int, writes_to_stream: bool) -> float:
+        """That of a new matrix."""
+        if self.model.init == "fan_in":
+            return 0.0 if writes_to_stream else inputs**-0.5
+        if self.model.init == "glorot":
+            return (2 / (inputs + outputs)) ** 0.5
+        # GPT-2 shrinks each branch's output, so that the stream's variance ignores the depth.
+        return 0.02 / (2 * self.model.layers) ** 0.5 if writes_to_stream else 0.02
 
     def constant(self, name: str, value: float, **axes: int) -> jax.Array:
         return self._named(name, nn.initializers.constant(value), axes)
@@ -52,6 +67,15 @@ class Layer(nn.Module):
     def forward(self, params: dict[str, Any], *inputs: Any, key: jax.Array | None = None) -> Any:
         """Calls the module on `params`. A `key`, which only training gives, turns dropout on."""
         return self.apply({"params": params}, *inputs, rngs={} if key is None else {"dropout": key})
+
+    @nn.nowrap
+    def forward_with_balance(
+        self, params: dict[str, Any], *inputs: Any, key: jax.Array | None
+    ) -> tuple[Any, jax.Array]:
+        """Also gives the balancing loss, summed over tokens and over all layers of experts."""
+        rngs = {} if key is None else {"dropout": key}
+        result, sown = self.apply({"params": params}, *inputs, rngs=rngs, mutable=BALANCE)
+        return result, sum((x.sum() for x in jax.tree.leaves(sown)), jnp.zeros(()))
 
     def drops(self, rate: float) -> bool:
         return rate > 0 and self.has_rng("dropout")
@@ -74,7 +98,8 @@ class Dense(Layer):
         if self.has_variable("params", "rows"):  # As `stack.for_decoding` leaves the kernel.
             y = few_rows(rows, self.get_variable("params", "rows"), self.kernels)
         else:
-            y = self._times(rows, self.normal("kernel", self._deviation(inputs), **shape))
+            deviation = self.deviation(inputs, self.outputs, self.axes[1] == "width")
+            y = self._times(rows, self.normal("kernel", deviation, **shape))
         if rank := self.model.lora_rank:
             down = self.normal(lora.DOWN, (3 * inputs) ** -0.5, **{self.axes[0]: inputs}, rank=rank)
             up = self.constant(lora.UP, 0, rank=rank, **{self.axes[1]: self.outputs})
@@ -85,15 +110,6 @@ class Dense(Layer):
 
     def _times(self, rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return product("ti,io->to", rows, matrix, self.kernels)
-
-    def _deviation(self, inputs: int) -> float:
-        writes_to_stream = self.axes[1] == "width"
-        if self.model.init == "fan_in":
-            return 0.0 if writes_to_stream else inputs**-0.5
-        if self.model.init == "glorot":
-            return (2 / (inputs + self.outputs)) ** 0.5
-        # GPT-2 shrinks each branch's output, so that the stream's variance ignores the depth.
-        return 0.02 / (2 * self.model.layers) ** 0.5 if writes_to_stream else 0.02
 
 
 class Norm(Layer):

@@ -13,35 +13,41 @@ def token_table(owner: Layer, name: str, vocab_size: int, gives_logits: bool) ->
     model = owner.model
     deviation = 1.0 if model.init == "fan_in" and not gives_logits else 0.02
     if model.scale_embeddings:
-        deviation = model.width**-0.5
-    return owner.normal(name, deviation, vocab=padded_rows(vocab_size), width=model.width)
+        deviation = model.table_width**-0.5
+    return owner.normal(name, deviation, vocab=padded_rows(vocab_size), width=model.table_width)
 
 
 def output_table(owner: Layer, vocab_size: int) -> None:
     """Declares the output layer of a model whose token table is not one."""
-    deviation = 0.0 if owner.model.init == "fan_in" else 0.02
-    owner.normal("output_table", deviation, vocab=padded_rows(vocab_size), width=owner.model.width)
+    deviation, width = 0.0 if owner.model.init == "fan_in" else 0.02, owner.model.table_width
+    owner.normal("output_table", deviation, vocab=padded_rows(vocab_size), width=width)
 
 
 def embed(
-    owner: Layer, vectors: jax.Array, positions: jax.Array, segments: jax.Array | None = None
+    owner: Layer,
+    vectors: jax.Array,
+    positions: jax.Array | None,
+    segments: jax.Array | None = None,
+    tags: jax.Array | None = None,
 ) -> jax.Array:
-    """Adds what says where each of the token vectors [batch, length, width] stands."""
-    model = owner.model
-    x = vectors.astype(jnp.float32) * (model.width**0.5 if model.scale_embeddings else 1)
+    """Adds what says where each of the token vectors [batch, length, width] stands.
+
+    A recurrent model gives no `positions`.
+    """
+    model, width = owner.model, owner.model.table_width
+    x = vectors.astype(jnp.float32) * (width**0.5 if model.scale_embeddings else 1)
     is_large = model.scale_embeddings or (model.init == "fan_in" and not model.tie_embeddings)
     deviation = 1.0 if is_large else 0.02
-    if model.positions == "learned":
-        x += owner.normal("position_table", deviation, positions=model.context, width=model.width)[
-            positions
-        ]
-    if model.positions == "sinusoidal":
-        x += sinusoids(positions, model.width)
+    if positions is not None and model.positions == "learned":
+        table = owner.normal("position_table", deviation, positions=model.context, width=width)
+        x += table[positions]
+    if positions is not None and model.positions == "sinusoidal":
+        x += sinusoids(positions, width)
     if model.segments and segments is not None:
-        table = owner.normal(
-            "segment_table", deviation, positions=model.segments, width=model.width
-        )
+        table = owner.normal("segment_table", deviation, positions=model.segments, width=width)
         x += table[jnp.minimum(segments, model.segments - 1)]
+    if tags is not None:
+        x += tags
     if model.embedding_norm:
         x = owner.child(Norm, "embedding_norm")(x)
     return constrain(owner.dropout(x, model.dropout), "batch", None, None)

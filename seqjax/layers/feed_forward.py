@@ -14,7 +14,16 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "leaky_relu": jax.nn.leaky_relu,
+    "silu": jax.nn.silu,
 }
+
+
+def activate(activation: str, widen: Callable[[str], jax.Array]) -> jax.Array:
+    """The hidden layer. `widen` projects the input with the matrix "up" or "gate"."""
+    if activation == "swiglu":
+        return jax.nn.silu(widen("gate")) * widen("up")
+    return _ACTIVATIONS[activation](widen("up"))
 
 
 class FeedForward(Layer):
@@ -26,9 +35,6 @@ class FeedForward(Layer):
             y = self.child(Dense, name, self.model.mlp_size, ("width", "mlp"))(x)
             return constrain(y, "batch", None, "mlp")
 
-        if self.model.activation == "swiglu":
-            hidden = jax.nn.silu(widen("gate")) * widen("up")
-        else:
-            hidden = _ACTIVATIONS[self.model.activation](widen("up"))
+        hidden = activate(self.model.activation, widen)
         hidden = self.dropout(hidden, self.model.activation_dropout)
         return self.child(Dense, "down", self.model.width, ("mlp", "width"))(hidden)

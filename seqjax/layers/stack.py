@@ -7,8 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from seqjax.config.schema import ModelConfig
 from seqjax.layers.attention import CrossAttention, KeyValues, SelfAttention
-from seqjax.layers.basic import PROJECTION, Layer, Norm
+from seqjax.layers.basic import BALANCE, PROJECTION, Layer, Norm
+from seqjax.layers.experts import Experts
 from seqjax.layers.feed_forward import FeedForward
 from seqjax.parallel.mesh import constrain
 
@@ -16,6 +18,7 @@ _REMAT_POLICIES = {
     "light": jax.checkpoint_policies.save_only_these_names(PROJECTION),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+_DENSE, _SPARSE = "blocks", "expert_blocks"
 
 
 class View(NamedTuple):
@@ -27,25 +30,42 @@ class View(NamedTuple):
     memory: jax.Array | KeyValues | None = None
     """An encoder's states, for a decoder."""
     memory_lengths: jax.Array | None = None
+    real: jax.Array | None = None
+    """The real tokens of each row, for the experts' balancing loss."""
+
+
+class Traces(NamedTuple):
+    """What a block leaves beside its result."""
+
+    own: Any = None
+    """When decoding, its new cache."""
+    memory: Any = None
+    """When decoding, the keys and values of the encoder's states."""
+    attention: Any = None
+    """For a pointer, its attention to those states."""
 
 
 class Block(Layer):
     """Attention, cross-attention if there is a memory, and feed-forward, on a float32 stream."""
 
+    has_experts: bool
+
     @nn.compact
     def __call__(
         self, x: jax.Array, view: View, cache: KeyValues | None = None
-    ) -> tuple[jax.Array, Any]:
-        """With a cache, it also returns that cache and the memory's keys and values."""
-        attend, remembered = self.child(SelfAttention, "attention"), None
+    ) -> tuple[jax.Array, Traces]:
+        attend, memory, attention = self.child(SelfAttention, "attention"), None, None
         y, cache = attend(self.enter(x, "attention"), view.positions, view.lengths, cache)
         x = self.leave(x, y, "attention")
         if view.memory is not None:
             attend = self.child(CrossAttention, "cross")
-            y, remembered = attend(self.enter(x, "cross"), view.memory, view.memory_lengths)
+            y, memory, attention = attend(self.enter(x, "cross"), view.memory, view.memory_lengths)
             x = self.leave(x, y, "cross")
-        x = self.leave(x, self.child(FeedForward, "mlp")(self.enter(x, "mlp")), "mlp")
-        return x, None if cache is None else (cache, remembered)
+        if self.has_experts:
+            y = self.child(Experts, "experts")(self.enter(x, "mlp"), view.real)
+        else:
+            y = self.child(FeedForward, "mlp")(self.enter(x, "mlp"))
+        return self.leave(x, y, "mlp"), Traces(cache, None if cache is None else memory, attention)
 
     def enter(self, x: jax.Array, branch: str) -> jax.Array:
         return self.child(Norm, f"{branch}_norm")(x) if self.model.norm_position == "pre" else x
@@ -55,37 +75,47 @@ class Block(Layer):
         return self.child(Norm, f"{branch}_norm")(x) if self.model.norm_position == "post" else x
 
 
-def run_blocks(parent: Layer, x: jax.Array, view: View) -> jax.Array:
-    """Every block in turn. Their parameters are stacked under "blocks", with layers first."""
-    kernels, layers = parent.kernels, parent.model.layers
+def _dense_layers(model: ModelConfig) -> int:
+    return min(model.dense_layers, model.layers) if model.experts > 1 else model.layers
+
+
+def run_blocks(parent: Layer, x: jax.Array, view: View) -> tuple[jax.Array, Traces]:
+    """Every block in turn, and the last one's attention.
+
+    Their parameters are stacked, with layers first, under "blocks" and then "expert_blocks".
+    """
+    kernels, dense = parent.kernels, _dense_layers(parent.model)
     looped = kernels.scan_layers or parent.is_initializing()
     block: Any = Block
     if kernels.remat != "none":
         # Inside a loop the compiler cannot undo the recomputation, so it needs no barrier.
         block = nn.remat(Block, policy=_REMAT_POLICIES[kernels.remat], prevent_cse=not looped)
-    stack = nn.scan(
-        block,
-        variable_axes={"params": 0},
-        split_rngs={"params": True, "dropout": True},
-        in_axes=nn.broadcast,
-        length=layers,
-        unroll=1 if looped else layers,
-        metadata_params={nn.PARTITION_NAME: "layers"},
-        check_constancy_invariants=False,  # Saves tracing the block a second time.
-    )
-    return _finish(parent, parent.child(stack, "blocks")(x, view)[0])
+    for name, layers in ((_DENSE, dense), (_SPARSE, parent.model.layers - dense)):
+        if layers:
+            stack = nn.scan(
+                block,
+                variable_axes={"params": 0, BALANCE: 0},
+                split_rngs={"params": True, "dropout": True},
+                in_axes=nn.broadcast,
+                length=layers,
+                unroll=1 if looped else layers,
+                metadata_params={nn.PARTITION_NAME: "layers"},
+                check_constancy_invariants=False,  # Saves tracing the block a second time.
+            )
+            x, traces = parent.child(stack, name, name == _SPARSE)(x, view)
+    return _finish(parent, x), jax.tree.map(lambda stacked: stacked[-1], traces)
 
 
 def run_cached_blocks(
     parent: Layer, x: jax.Array, views: Sequence[View], cache: Sequence[KeyValues]
-) -> tuple[jax.Array, list[KeyValues], list[KeyValues]]:
-    """The same for decoding. Returns x, the new cache, and the memory's keys and values."""
-    updated, remembered = [], []
+) -> tuple[jax.Array, Traces]:
+    """The same for decoding, with a list of every block's cache and of its memory."""
+    traces, dense = [], _dense_layers(parent.model)
     for index, inputs in enumerate(zip(views, cache, strict=True)):
-        x, (own, memory) = parent.child(Block, f"block_{index}")(x, *inputs)
-        updated.append(own)
-        remembered.append(memory)
-    return _finish(parent, x), updated, remembered
+        x, left = parent.child(Block, f"block_{index}", index >= dense)(x, *inputs)
+        traces.append(left)
+    own, memory, attention = map(list, zip(*traces, strict=True))
+    return _finish(parent, x), Traces(own, memory, attention[-1])
 
 
 def _finish(parent: Layer, x: jax.Array) -> jax.Array:
@@ -113,17 +143,19 @@ def for_decoding(params: dict[str, Any], dtype: Any) -> dict[str, Any]:
         }
         return {"rows": own.pop("kernel").T.astype(dtype)} | own if "kernel" in own else own
 
-    layers = len(jax.tree.leaves(params["blocks"])[0])
-    blocks = {f"block_{index}": block(params["blocks"], index) for index in range(layers)}
-    return {name: value for name, value in params.items() if name != "blocks"} | blocks
+    rest = dict(params)
+    stacks = [rest.pop(name) for name in (_DENSE, _SPARSE) if name in params]
+    blocks = [block(each, n) for each in stacks for n in range(len(jax.tree.leaves(each)[0]))]
+    return rest | {f"block_{index}": own for index, own in enumerate(blocks)}
 
 
 def block_flops(owner: Layer, length: int, memory_length: int = 0) -> float:
     """Per token, forward and backward. Attention counts in full, as in PaLM, nanoGPT and llm.c."""
-    model = owner.model
+    model, dense = owner.model, _dense_layers(owner.model)
     attention = 2 * model.width * model.head_size * (model.heads + model.key_heads)
     mlp = (3 if model.activation == "swiglu" else 2) * model.width * model.mlp_size
-    weights = attention * (2 if memory_length else 1) + mlp
-    return model.layers * (
-        6 * weights + 12 * model.heads * model.head_size * (length + memory_length)
+    mlps = dense + (model.layers - dense) * model.experts_per_token
+    weights = model.layers * attention * (2 if memory_length else 1) + mlps * mlp
+    return 6 * weights + 12 * model.layers * model.heads * model.head_size * (
+        length + memory_length
     )

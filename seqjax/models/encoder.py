@@ -6,12 +6,14 @@ import jax.numpy as jnp
 
 from seqjax.layers import embedding, stack
 from seqjax.layers.basic import Dense, Layer
+from seqjax.layers.marks import NO_MARKS, Marks
 
 
 class Encoder(Layer):
     vocab_size: int
     gives_logits: bool = False
     """Whether a decoder uses the token table as its output layer."""
+    marks: Marks = NO_MARKS
 
     @nn.compact
     def __call__(
@@ -19,10 +21,22 @@ class Encoder(Layer):
     ) -> jax.Array:
         """Tokens [batch, length], of which `lengths` are real, to states [batch, length, width]."""
         positions = jnp.arange(tokens.shape[1])[None]
+        x = self.embed(tokens, positions, segments)
+        return stack.run_blocks(self, x, stack.View(positions, lengths, real=lengths))[0]
+
+    def embed(
+        self, tokens: jax.Array, positions: jax.Array | None, segments: jax.Array | None
+    ) -> jax.Array:
+        """Separators among the tokens count on from the given `segments`."""
         table = embedding.token_table(self, "token_table", self.vocab_size, self.gives_logits)
-        segments = jnp.zeros_like(positions) if segments is None else segments
-        x = embedding.embed(self, table[tokens], positions, segments)
-        return stack.run_blocks(self, x, stack.View(positions, lengths))
+        vectors, marks = table[tokens], self.marks
+        segments = marks.segments(tokens) + (0 if segments is None else segments)
+        tags = marks.tag_vectors(tokens, vectors) if self.model.tag_embeddings else None
+        return embedding.embed(self, vectors, positions, segments, tags)
+
+    @nn.nowrap
+    def flops_per_token(self, length: int) -> float:
+        return stack.block_flops(self, length)
 
 
 class Pooling(Layer):

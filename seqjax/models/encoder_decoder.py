@@ -1,50 +1,36 @@
-"""The encoder-decoder Transformer."""
+"""An encoder and a decoder, each a Transformer or an LSTM, and optionally a pointer."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from seqjax.layers import embedding, stack
-from seqjax.layers.attention import KeyValues
-from seqjax.layers.basic import Layer
+from seqjax.config.registry import DECODERS, ENCODERS
+from seqjax.layers import embedding
+from seqjax.layers.heads import Pointer, Pointing, Softmax
+from seqjax.layers.marks import NO_MARKS, Marks
+from seqjax.models.decoder import Decoder
 from seqjax.models.encoder import Encoder
 from seqjax.models.writer import Cache, Params, Writer
 
 
-class Decoder(Layer):
-    @nn.compact
-    def __call__(
-        self,
-        vectors: jax.Array,
-        positions: jax.Array,
-        memory: jax.Array | Sequence[KeyValues],
-        lengths: jax.Array,
-        cache: Sequence[KeyValues] | None = None,
-    ) -> Any:
-        """Token vectors [batch, length, width] to hidden states, given the encoder's `memory`."""
-        x = embedding.embed(self, vectors, positions)
-        if cache is None:
-            assert isinstance(memory, jax.Array)
-            return stack.run_blocks(self, x, stack.View(positions, None, memory, lengths))
-        memories = [memory] * len(cache) if isinstance(memory, jax.Array) else memory
-        views = [stack.View(positions, None, each, lengths) for each in memories]
-        return stack.run_cached_blocks(self, x, views, cache)
-
-
 class EncoderDecoder(Writer):
-    """Its parameters are "encoder", "decoder", and any table that is not the encoder's."""
+    """Its parameters are "encoder", "decoder", any table that is not the encoder's, and a gate."""
 
     source_vocab_size: int = 0
     """0 if both sides share one vocabulary, and so one table."""
+    marks: Marks = NO_MARKS
 
     @nn.compact
     def __call__(
-        self, source: jax.Array, lengths: jax.Array, tokens: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+        self,
+        source: jax.Array,
+        lengths: jax.Array,
+        tokens: jax.Array,
+        real: jax.Array | None = None,
+    ) -> tuple[jax.Array, Any]:
         """The states of the encoder, and those of the decoder after each of `tokens`."""
         tied = self.model.tie_embeddings
         memory = self.encoder(name="encoder")(source, lengths)
@@ -52,20 +38,31 @@ class EncoderDecoder(Writer):
             embedding.token_table(self, "token_table", self.vocab_size, gives_logits=tied)
         if not tied:
             embedding.output_table(self, self.vocab_size)
-        vectors = self.target_table(nn.unbox(self.variables["params"]))[tokens]
-        positions = jnp.arange(tokens.shape[1])[None]
-        return memory, self.decoder(name="decoder")(vectors, positions, memory, lengths)
+        if self.model.pointer:
+            self.constant("pointer_gate", 0, width=self.model.width)
+            self.constant("pointer_bias", 0, features=1)
+        params = nn.unbox(self.variables["params"])
+        vectors, positions = self.target_table(params)[tokens], jnp.arange(tokens.shape[1])[None]
+        hidden, traces = self.decoder(name="decoder")(vectors, positions, real, memory, lengths)
+        return memory, _pointing(hidden, traces.attention, self._copyable(params, source, memory))
 
     @nn.nowrap
     def encoder(self, **place: Any) -> Encoder:
         gives_logits = self.model.tie_embeddings and not self.source_vocab_size
-        size = self.source_vocab_size or self.vocab_size
-        return Encoder(self.model, self.kernels, size, gives_logits, **place)
+        size, kind = self.source_vocab_size or self.vocab_size, ENCODERS[self.model.encoder]
+        return kind(self.model, self.kernels, size, gives_logits, self.marks, **place)
 
     @nn.nowrap
     def decoder(self, **place: Any) -> Decoder:
-        layers = self.model.decoder_layers or self.model.layers
-        return Decoder(dataclasses.replace(self.model, layers=layers), self.kernels, **place)
+        own = dataclasses.replace(self.model, layers=self.model.decoder_layers or self.model.layers)
+        return DECODERS[self.model.decoder](own, self.kernels, **place)
+
+    @nn.nowrap
+    def _copyable(self, params: Params, source: jax.Array, memory: jax.Array) -> Any:
+        """For a pointer, the source's tokens, and the gate's logit if each had all attention."""
+        if not self.model.pointer:
+            return None
+        return source, (memory * params["pointer_gate"]).sum(-1) + params["pointer_bias"]
 
     @nn.nowrap
     def target_table(self, params: Params) -> jax.Array:
@@ -76,30 +73,44 @@ class EncoderDecoder(Writer):
         return self.target_table(params) if self.model.tie_embeddings else params["output_table"]
 
     @nn.nowrap
+    def head(self) -> Softmax:
+        return (Pointer if self.model.pointer else Softmax)(self.vocab_size, self.kernels)
+
+    @nn.nowrap
     def flops_per_token(self, length: int) -> float:
         """The mean over a source and a target of `length` tokens each."""
-        reading = stack.block_flops(self, length)
-        writing = stack.block_flops(self.decoder(parent=None), length, length)
-        return (reading + writing + 6 * self.model.width * self.vocab_size) / 2
+        reading = self.encoder(parent=None).flops_per_token(length)
+        writing = self.decoder(parent=None).flops_per_token(length)
+        return (reading + writing + 6 * self.model.table_width * self.vocab_size) / 2
 
     @nn.nowrap
     def for_decoding(self, params: Params) -> Params:
-        return params | {"decoder": stack.for_decoding(params["decoder"], self.kernels.dtype)}
+        return params | {"decoder": self.decoder(parent=None).for_decoding(params["decoder"])}
 
     @nn.nowrap
     def start(self, params: Params, sources: Any, rows: int, capacity: int) -> Cache:
         """`sources` are tokens [rows, length] and their lengths."""
-        memory = self.encoder(parent=None).forward(params["encoder"], *sources)
-        own = stack.empty_cache(self.decoder(parent=None), rows, capacity)
-        return own, (memory, sources[1])
+        source, lengths = sources
+        memory = self.encoder(parent=None).forward(params["encoder"], source, lengths)
+        own = self.decoder(parent=None).empty_cache(rows, capacity, source.shape[1])
+        return own, (memory, lengths, self._copyable(params, source, memory))
 
     @nn.nowrap
     def extend(
-        self, params: Params, cache: Cache, tokens: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, Cache]:
-        """The first call turns the encoder's states into each layer's keys and values."""
-        vectors, (own, (memory, lengths)) = self.target_table(params)[tokens], cache
-        hidden, own, memory = self.decoder(parent=None).forward(
-            params["decoder"], vectors, positions, memory, lengths, own
+        self, params: Params, cache: Cache, tokens: jax.Array, positions: jax.Array, real: Any
+    ) -> tuple[Any, Cache]:
+        """The first call turns the encoder's states into the form that the decoder attends to."""
+        vectors, (own, (memory, lengths, copyable)) = self.target_table(params)[tokens], cache
+        hidden, traces = self.decoder(parent=None).forward(
+            params["decoder"], vectors, positions, real, memory, lengths, own
         )
-        return hidden, (own, (memory, lengths))
+        hidden = _pointing(hidden, traces.attention, copyable)
+        return hidden, (traces.own, (traces.memory, lengths, copyable))
+
+
+def _pointing(hidden: jax.Array, attention: jax.Array, copyable: Any) -> jax.Array | Pointing:
+    if copyable is None:
+        return hidden
+    source, gates = (x.repeat(len(hidden) // len(x), 0)[:, None] for x in copyable)
+    gate = (attention * gates).sum(-1)
+    return Pointing(hidden, gate, attention, jnp.broadcast_to(source, attention.shape))

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 
 from seqjax.layers import embedding, stack
 from seqjax.layers.attention import KeyValues
-from seqjax.models.writer import Cache, Params, Writer
+from seqjax.models.writer import Cache, LanguageModel, Params
 
 
-class GPT(Writer):
+class GPT(LanguageModel):
     @nn.compact
     def __call__(
         self,
         tokens: jax.Array,
+        real: jax.Array | None = None,
         positions: jax.Array | None = None,
         cache: Sequence[KeyValues] | None = None,
     ) -> tuple[jax.Array, list[KeyValues] | None]:
@@ -26,22 +27,17 @@ class GPT(Writer):
         """
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
-        tied = self.model.tie_embeddings
-        table = embedding.token_table(self, "token_table", self.vocab_size, gives_logits=tied)
-        if not tied:
-            embedding.output_table(self, self.vocab_size)
-        x, view = embedding.embed(self, table[tokens], positions), stack.View(positions)
+        x = embedding.embed(self, self.token_vectors(tokens), positions)
+        view = stack.View(positions, real=real)
         if cache is None:
-            return stack.run_blocks(self, x, view), None
-        return stack.run_cached_blocks(self, x, [view] * len(cache), cache)[:2]
-
-    @nn.nowrap
-    def output_table(self, params: Params) -> jax.Array:
-        return params["token_table" if self.model.tie_embeddings else "output_table"]
+            hidden, traces = stack.run_blocks(self, x, view)
+        else:
+            hidden, traces = stack.run_cached_blocks(self, x, [view] * len(cache), cache)
+        return hidden, traces.own
 
     @nn.nowrap
     def flops_per_token(self, length: int) -> float:
-        return stack.block_flops(self, length) + 6 * self.model.width * self.vocab_size
+        return stack.block_flops(self, length) + self.head_flops()
 
     @nn.nowrap
     def for_decoding(self, params: Params) -> Params:
@@ -50,10 +46,3 @@ class GPT(Writer):
     @nn.nowrap
     def start(self, params: Params, sources: Any, rows: int, capacity: int) -> Cache:
         return stack.empty_cache(self, rows, capacity), None
-
-    @nn.nowrap
-    def extend(
-        self, params: Params, cache: Cache, tokens: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, Cache]:
-        hidden, own = self.forward(params, tokens, positions, cache[0])
-        return hidden, (own, None)

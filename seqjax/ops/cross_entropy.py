@@ -6,20 +6,26 @@ only pad the table to a size that shards and multiplies well.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from seqjax.ops.kernels import Kernels
-from seqjax.ops.products import contract, few_rows
+from seqjax.ops.products import contract, few_rows, product
 from seqjax.parallel.mesh import constrain, is_partitioned, local_size
 
 
-def logits(hidden: jax.Array, table: jax.Array, vocab_size: int, kernels: Kernels) -> jax.Array:
+def logits(
+    hidden: jax.Array, table: jax.Array, vocab_size: int, kernels: Kernels, training: bool = False
+) -> jax.Array:
     """[batch, length, rows] in float32. Padding rows take no probability."""
     batch, length, width = hidden.shape
-    scores = few_rows(hidden.reshape(-1, width), table, kernels)
+    if training:
+        scores = product("ti,oi->to", hidden.reshape(-1, width), table, kernels).astype(jnp.float32)
+    else:
+        scores = few_rows(hidden.reshape(-1, width), table, kernels)
     scores = constrain(scores.reshape(batch, length, -1), "batch", None, "vocab")
     if len(table) == vocab_size:
         return scores
@@ -32,18 +38,40 @@ def _narrowed(table: jax.Array, vocab_size: int, kernels: Kernels) -> jax.Array:
     return (table[:vocab_size] if unpadded else table).astype(kernels.dtype)
 
 
-def token_scores(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, vocab_size: int, kernels: Kernels
-) -> tuple[jax.Array, jax.Array]:
-    """Each target's log-probability, and whether it is the likeliest token: [batch, length]."""
-    table = _narrowed(table, vocab_size, kernels)
+def by_chunks(function: Callable[..., Any], kernels: Kernels, *arrays: Any) -> Any:
+    """`function(*arrays)`, from and to trees of [batch, length, ...], a chunk at a time.
 
-    def one_chunk(chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        scores = logits(chunk[0], table, vocab_size, kernels)
-        return _pick(scores, chunk[1]) - jax.nn.logsumexp(scores, -1), scores.argmax(-1) == chunk[1]
+    A backward pass computes each chunk again, rather than keep them all.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    chunks = _chunks(kernels, *leaves)
+    if len(chunks[0]) == 1:
+        return function(*arrays)
+    results = jax.lax.map(
+        jax.checkpoint(lambda chunk: function(*jax.tree.unflatten(tree, chunk))), chunks
+    )
+    return jax.tree.map(lambda x: _join(x, leaves[0].shape[1]), results)
 
-    log_probs, is_best = jax.lax.map(one_chunk, _chunks(kernels, hidden, targets))
-    return _join(log_probs, targets.shape[1]), _join(is_best, targets.shape[1])
+
+def target_scores(scores: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From logits, each target's log-probability and whether it is the likeliest token."""
+    return _pick(scores, targets) - jax.nn.logsumexp(scores, -1), scores.argmax(-1) == targets
+
+
+class Objective(NamedTuple):
+    """How training departs from plain cross-entropy."""
+
+    smoothing: float = 0.0
+    """The share of each target's probability that is spread evenly over the others."""
+    focal_gamma: float = 0.0
+
+    def losses(self, scores: jax.Array, targets: jax.Array, choices: int) -> jax.Array:
+        """[...], from the logits [..., choices and any padding] of each target."""
+        terms = -jnp.where(jnp.arange(scores.shape[-1]) < choices, jax.nn.log_softmax(scores), 0)
+        if self.focal_gamma:  # The floor keeps the gradient finite where the model is certain.
+            terms *= jnp.maximum(-jnp.expm1(-terms), 1e-12) ** self.focal_gamma
+        floor = self.smoothing / max(choices - 1, 1)
+        return (terms * jnp.where(_is_target(scores, targets), 1 - self.smoothing, floor)).sum(-1)
 
 
 class Output(NamedTuple):

@@ -18,7 +18,7 @@ _FEW_TOKENS = 64
 
 def contract(formula: str, a: jax.Array, b: jax.Array, kernels: Kernels) -> jax.Array:
     """An einsum of operands in the compute precision, with a float32 result."""
-    a, b = a.astype(kernels.dtype), b.astype(kernels.dtype)
+    a, b = jnp.asarray(a, kernels.dtype), jnp.asarray(b, kernels.dtype)
     if kernels.platform == "cpu" and not is_partitioned():
         return _cpu_contract(formula, a, b)
     # Accelerators would round float32 operands unless told not to.

@@ -20,6 +20,7 @@ RULES: dict[str | None, str | tuple[str, ...] | None] = {
     "heads": "tensor",
     "mlp": "tensor",
     "vocab": "tensor",
+    "experts": None,  # Each is split by width and mlp, so the load is even however tokens route.
     "layers": None,
     "head_width": None,
     "positions": None,

@@ -16,7 +16,8 @@ from seqjax.parallel.layout import fewest_micro_batches
 from seqjax.parallel.mesh import place
 from seqjax.tasks.task import Task
 from seqjax.training.optimizers import build_optimizer
-from seqjax.training.state import check_heads_divide, count, trainable
+from seqjax.training.parts import trainable
+from seqjax.training.state import check_heads_divide, count
 
 _BUSY_TOKENS = 4096  # Below this many tokens per micro-batch, an accelerator starts to idle.
 _LIVE_SHARE = 0.5  # Of one block's activations, what its backward pass holds at once.
@@ -40,12 +41,10 @@ class MemoryModel:
         self._rows, self._length, _ = task.stand_in_batches().plan.shapes[0]
         self._boxed = jax.eval_shape(lambda: task.init(jax.random.key(0)))
         params = place(self._boxed, AbstractMesh((1, 1, 1), AXES))
-        self.parameters, self._trained = count(params), count(trainable(params))
-        self._moments = count(
-            jax.eval_shape(
-                build_optimizer(task.config.optimizer, task.kernels).init, trainable(params)
-            )
-        )
+        moving = trainable(params, task.config.optimizer)
+        self.parameters, self._trained = count(params), count(moving)
+        optimizer = build_optimizer(task.config.optimizer, task.kernels)
+        self._moments = count(jax.eval_shape(optimizer.init, moving))
 
     def configured(self) -> Layout:
         config = self._task.config
@@ -64,6 +63,7 @@ class MemoryModel:
         # Bytes per token and block: the projections' outputs, and all that the backward pass reads.
         heads = model.head_size * (model.heads + 2 * model.key_heads) / tensor
         mlp = model.mlp_size * (2 if model.activation == "swiglu" else 1) / tensor
+        mlp *= model.experts_per_token
         projections = narrow * (heads + mlp + model.width)
         everything = 24 * model.width + narrow * (2 * heads + 5 * mlp)
         if kernels.attention == "plain":
@@ -112,7 +112,7 @@ class MemoryModel:
         data, fsdp, tensor = sizes = axis_sizes(config, self._devices)
         within_slice(sizes, self._slices)
         mesh: Any = AbstractMesh(sizes, AXES)
-        check_heads_divide(self._task.config.model, mesh)
+        check_heads_divide(self._task.config, mesh)
         place(self._boxed, mesh)
         return data, fsdp, tensor
 

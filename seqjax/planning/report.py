@@ -8,12 +8,12 @@ import jax
 
 from seqjax import console
 from seqjax.config.hardware import Machine
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import Config
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel.devices import memory_bytes, peak_flops
 from seqjax.parallel.mesh import build_mesh
 from seqjax.planning.memory import MemoryModel
-from seqjax.tasks import TASKS
 from seqjax.tasks.task import Task
 from seqjax.text.loading import TRAINED_KINDS, open_tokenizer
 from seqjax.training.trainer import Trainer, program_bytes

@@ -13,11 +13,20 @@ from typing import Any, NamedTuple
 
 import orbax.checkpoint as ocp
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.errors import SeqjaxError, UserError
 from seqjax.parallel import hosts
 
 FORMAT_VERSION = 1
+
+
+class Unreadable(UserError):
+    def __init__(self, folder: files.Path, cause: str):
+        super().__init__(
+            f"the checkpoint {folder} cannot be read: {cause}\n"
+            "If it is damaged, move that folder away to fall back on an earlier one."
+        )
+        self.folder, self.cause = folder, cause
 
 
 class Checkpoint(NamedTuple):
@@ -26,6 +35,8 @@ class Checkpoint(NamedTuple):
     tokens: int
     rank: float | None
     """From the validation at this step, if there was one. Lower is better."""
+    rate_factor: float = 1.0
+    """What the schedule "adjust" has cut the rate to."""
 
     def restore(self, part: str, placed: Any) -> Any:
         """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
@@ -37,10 +48,7 @@ class Checkpoint(NamedTuple):
         except Exception as error:  # Orbax passes on whatever its storage layer raises.
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise
-            raise UserError(
-                f"the checkpoint {self.folder} cannot be read: {_cause(error)}\n"
-                "If it is damaged, move that folder away to fall back on an earlier one."
-            ) from error
+            raise Unreadable(self.folder, _cause(error)) from error
 
 
 def list_checkpoints(run: files.Path) -> list[Checkpoint]:
@@ -57,10 +65,32 @@ def list_checkpoints(run: files.Path) -> list[Checkpoint]:
         except FileNotFoundError:  # It is being pruned.
             continue
         except ValueError:
-            raise UserError(f"the checkpoint {folder} is damaged. Move it away.") from None
+            raise Unreadable(folder, "its metadata is damaged.") from None
         files.check_format(meta, FORMAT_VERSION, folder)
-        found.append(Checkpoint(folder, meta["step"], meta["tokens"], meta["rank"]))
+        found.append(
+            Checkpoint(
+                folder, meta["step"], meta["tokens"], meta["rank"], meta.get("rate_factor", 1.0)
+            )
+        )
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def set_aside(error: Unreadable, run: files.Path) -> bool:
+    """Moves a local run's checkpoint to damaged/, if an earlier one can take its place."""
+    folder = error.folder
+    if files.is_remote(run) or folder.parent != run / "checkpoints":
+        return False
+    steps = [int(name) for name in files.visible_names(folder.parent) if name.isdecimal()]
+    if int(folder.name) == min(steps):
+        return False
+    files.make_folder(run / "damaged")
+    target = run / "damaged" / f"{folder.name}-{len(files.visible_names(run / 'damaged')) + 1}"
+    folder.rename(target)
+    console.notice(
+        f"the checkpoint of step {folder.name} cannot be read: {error.cause}\n"
+        f"It is moved to {target}, and the run goes on from an earlier one."
+    )
+    return True
 
 
 def best_or_latest(checkpoints: list[Checkpoint]) -> Checkpoint:
@@ -83,8 +113,9 @@ class CheckpointWriter:
         self._meta = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_fingerprint}
         earlier = list_checkpoints(run)
         self.latest_step = earlier[-1].step if earlier else 0
+        self.rate_factor = earlier[-1].rate_factor if earlier else 1.0
         self.best_step = best_step(earlier)
-        self._best = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
+        self.best_rank = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
 
         def rank(metrics: dict[str, float]) -> float:
             return metrics["rank"]
@@ -103,22 +134,29 @@ class CheckpointWriter:
             self._manager = ocp.CheckpointManager(self._root, options=options)
 
     def is_best(self, rank: float | None) -> bool:
-        return rank is not None and math.isfinite(rank) and rank < self._best
+        return rank is not None and math.isfinite(rank) and rank < self.best_rank
 
     def save(self, step: int, tokens: int, rank: float | None, params: Any, optimizer: Any) -> None:
         # Only a new best carries its rank: a NaN, or a tie, could get the true best deleted.
         rank = rank if self.is_best(rank) else None
+        meta = {"step": step, "tokens": tokens, "rank": rank, "rate_factor": self.rate_factor}
         parts = ocp.args.Composite(
             params=ocp.args.StandardSave(params),
             optimizer=ocp.args.StandardSave(optimizer),
-            meta=ocp.args.JsonSave(self._meta | {"step": step, "tokens": tokens, "rank": rank}),
+            meta=ocp.args.JsonSave(self._meta | meta),
         )
         with self._reporting_failure():
             metrics = None if rank is None else {"rank": rank}
             self._manager.save(step, args=parts, metrics=metrics, force=True)
         self.latest_step = step
         if rank is not None:
-            self._best, self.best_step = rank, step
+            self.best_rank, self.best_step = rank, step
+
+    def best(self) -> Checkpoint:
+        """The best so far, once it is written."""
+        with self._reporting_failure():
+            self._manager.wait_until_finished()
+        return best_or_latest(list_checkpoints(self._root.parent))
 
     def raise_if_failed(self) -> None:
         """Orbax itself would keep a failed save quiet until the next, which may be hours away."""

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from seqjax import files
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import Config, ModelConfig
 from seqjax.errors import UserError
 from seqjax.storage import hf_pooling
 from seqjax.storage.hf_families import FAMILIES, VOCABULARY_TABLES, Family
 from seqjax.storage.run_folder import Description
-from seqjax.tasks import TASKS
 from seqjax.text.conversion import as_tokenizer_json
 from seqjax.text.tokenizer_json import JsonTokenizer
+
+_OURS_ALONE = ("encoder", "decoder", "experts", "classes", "tag_embeddings")
 
 
 def choose_family(config: Config) -> Family:
@@ -41,6 +43,7 @@ def _obstacles(family: Family, model: ModelConfig) -> list[str]:
     ours["head_width"] *= model.head_size * model.heads != model.width
     allowed = {key: [value] for key, value in family.implied.items()}
     allowed |= {s.ours: list(s.values.values()) for s in family.settings if s.values}
+    allowed |= {key: [getattr(ModelConfig, key)] for key in _OURS_ALONE}
     allowed.pop("bias", None)  # Biases that we lack are written as zeros.
     return [
         f"model.{key}={ours[key]}" for key, values in allowed.items() if ours[key] not in values

@@ -12,7 +12,7 @@ from seqjax import console, files
 from seqjax.config import values
 from seqjax.errors import UserError
 from seqjax.layers import lora
-from seqjax.storage import hf_import
+from seqjax.storage import hf_import, passes
 from seqjax.storage.checkpoints import Checkpoint, best_or_latest, list_checkpoints
 from seqjax.storage.exports import EXPORT_FILE, open_export
 from seqjax.storage.hf_pooling import POOLING_FILES
@@ -48,6 +48,10 @@ def open_model(spec: files.PathLike) -> StoredModel:
             name, ["config.json", "model*.safetensors", INDEX_FILE, *HUB_FILES, *POOLING_FILES]
         )
     if folder.is_dir():
+        if (folder / passes.ONLINE_FILE).exists():
+            if not (last := passes.last_trained(passes.read_passes(folder))):
+                raise UserError(f"{folder} has finished no pass yet.")
+            return open_model(folder / last)
         if (folder / RUN_FILE).exists():
             if not (checkpoints := list_checkpoints(folder)):
                 raise UserError(f"{folder} has no checkpoint yet. Let its training reach one.")

@@ -192,7 +192,7 @@ class Classification(EncoderTask):
         self, params: Params, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
         logits = self.network.head(params, self.network.vectors(params, batch, dropout_key))
-        return self.labels.losses(logits, batch["labels"], self.smoothing(dropout_key))
+        return self.labels.losses(logits, batch["labels"], self.objective(dropout_key))
 
     def headlines(self) -> tuple[str, ...]:
         return "accuracy", "macro_f1", "loss"

@@ -11,18 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from seqjax.config.schema import ModelConfig
+from seqjax.config.registry import ENCODERS
+from seqjax.config.schema import Config, ModelConfig
 from seqjax.data.plans import Batch
+from seqjax.data.prepared import Split
+from seqjax.data.records import Facts
 from seqjax.decoding.options import flag
 from seqjax.errors import UserError
 from seqjax.layers.basic import Dense
-from seqjax.layers.stack import block_flops
+from seqjax.layers.marks import NO_MARKS, Marks
 from seqjax.models.encoder import Encoder, Pooling
 from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import constrain
 from seqjax.tasks import examples as ex
 from seqjax.tasks.example_records import encode
 from seqjax.tasks.labels import Labels
+from seqjax.tasks.marked_text import mark_facts
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor
 from seqjax.tasks.row_runner import run_rows
 from seqjax.tasks.task import Params, Task
@@ -37,10 +41,13 @@ class Network:
     kernels: Kernels
     vocab_size: int
     outputs: int
+    marks: Marks = NO_MARKS
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(self.model, self.kernels, self.vocab_size)
+        return ENCODERS[self.model.encoder](
+            self.model, self.kernels, self.vocab_size, marks=self.marks
+        )
 
     def init_encoder(self, key: jax.Array) -> Params:
         one = jnp.ones((1, 1), jnp.int32)
@@ -113,13 +120,19 @@ class EncoderTask(Task):
 
     @functools.cached_property
     def network(self) -> Network:
-        return Network(self.config.model, self.kernels, self.vocab_size, self.labels.size)
+        return Network(
+            self.config.model, self.kernels, self.vocab_size, self.labels.size, Marks.of(self.facts)
+        )
+
+    @classmethod
+    def model_facts(cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]) -> Facts:
+        return mark_facts(config.model, tokenizer)
 
     def inherits(self, name: str, start: Task) -> bool:
         return inherits_head(name, self, start)
 
     def flops_per_token(self) -> float:
-        return block_flops(self.network.encoder, 0)  # Rows are short, so attention adds little.
+        return self.network.encoder.flops_per_token(0)  # Rows are short, so attention adds little.
 
 
 class Reader:

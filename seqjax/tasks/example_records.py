@@ -62,7 +62,7 @@ class ExampleCodec(Codec):
     def facts(self, surveys: Mapping[str, Survey], data: DataConfig, tokenizer: Tokenizer) -> Facts:
         return label_facts(surveys["train"])
 
-    def vet(self, facts: Facts) -> None:
+    def vet(self, facts: Facts, survey: Survey, data: DataConfig) -> None:
         Labels(facts).refuse_swapped()
 
     def limits(self, tokenizer: Tokenizer, facts: Facts) -> dict[str, int]:

@@ -89,9 +89,12 @@ def report_cut(lengths: np.ndarray, longest: int, places: Sequence[str] = ()) ->
 
 
 def training_plan(
-    items: np.ndarray, lengths: np.ndarray, longest: int, config: Config
+    items: np.ndarray, lengths: np.ndarray, longest: int, config: Config, budget: int = 0
 ) -> BucketPlan:
-    """`lengths` is [items] or [items, 2]. Those above `longest` are cut or dropped."""
+    """`lengths` is [items] or [items, 2]. Those above `longest` are cut or dropped.
+
+    `budget` takes the place of batch.tokens where an item has several rows.
+    """
     batch, too_long = config.batch, (lengths.reshape(len(items), -1) > longest).any(1)
     if too_long.any():
         report = (
@@ -106,7 +109,12 @@ def training_plan(
             raise UserError(report)
         console.notice(report)
     plan = BucketPlan(
-        items, np.minimum(lengths, longest), batch.tokens, longest, batch.buckets, config.seed
+        items,
+        np.minimum(lengths, longest),
+        budget or batch.tokens,
+        longest,
+        batch.buckets,
+        config.seed,
     )
     console.say(
         f"buckets: {len(items):,} examples in {plan.epoch_steps:,} updates per epoch; "

@@ -182,7 +182,8 @@ class Labelling(EncoderTask):
     def tag_weights(self) -> np.ndarray:
         """By id. The id 0, of tokens that begin no word, weighs nothing."""
         ids, weights = self.labels.ids, np.array([0, *[1] * self.labels.size], np.float32)
-        for entry in filter(None, self.config.loss.tag_weights.split(",")):
+        entries = filter(None, self.config.loss.tag_weights.split(","))
+        for entry in sorted(entries, key=lambda entry: not entry.strip().startswith("*:")):
             tag, _, number = (part.strip() for part in entry.rpartition(":"))
             try:
                 weight = float(number)
@@ -192,7 +193,9 @@ class Labelling(EncoderTask):
                 raise UserError(
                     f'loss.tag_weights should be like O:0.3,B-PER:2, but has "{entry}".'
                 )
-            if _TAG in ids:  # `plan` has no tags.
+            if tag == "*":
+                weights[1:] = weight
+            elif _TAG in ids:  # `plan` has no tags.
                 if tag not in ids[_TAG]:
                     raise UserError(
                         f'loss.tag_weights names "{tag}", which is no tag of this data. '
@@ -272,7 +275,7 @@ class Labelling(EncoderTask):
         self, params: Params, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
         logits = self.network.head(params, self.network.states(params, batch, dropout_key))
-        losses = label_losses(logits, batch["tags"], self.smoothing(dropout_key))
+        losses = label_losses(logits, batch["tags"], self.objective(dropout_key))
         return {"loss": (losses * jnp.asarray(self.tag_weights)[batch["tags"]]).sum()}
 
     def headlines(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 from seqjax import console
 from seqjax.data.records import Facts
 from seqjax.errors import UserError
+from seqjax.ops.cross_entropy import Objective
 
 Answers = Sequence[Mapping[str, Any]]
 
@@ -54,9 +55,9 @@ class Labels:
             f"labels of {column}": (rows[..., n] > 0).sum() for n, column in enumerate(self.names)
         }
 
-    def losses(self, logits: jax.Array, rows: jax.Array, smoothing: float) -> dict[str, jax.Array]:
+    def losses(self, logits: jax.Array, rows: jax.Array, aim: Objective) -> dict[str, jax.Array]:
         return {
-            f"labels of {column}": label_losses(own, rows[..., n], smoothing).sum()
+            f"labels of {column}": label_losses(own, rows[..., n], aim).sum()
             for n, (column, own) in enumerate(self.split(logits))
         }
 
@@ -132,11 +133,9 @@ class Labels:
             )
 
 
-def label_losses(logits: jax.Array, ids: jax.Array, smoothing: float) -> jax.Array:
+def label_losses(logits: jax.Array, ids: jax.Array, aim: Objective) -> jax.Array:
     """The cross-entropy of logits [..., labels] against ids from 1. An id of 0 costs nothing."""
-    is_wanted = jnp.arange(1, logits.shape[-1] + 1) == ids[..., None]
-    wanted = jnp.where(is_wanted, 1 - smoothing, smoothing / max(logits.shape[-1] - 1, 1))
-    return jnp.where(ids > 0, -(wanted * jax.nn.log_softmax(logits)).sum(-1), 0)
+    return jnp.where(ids > 0, aim.losses(logits, ids - 1, logits.shape[-1]), 0)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -2,35 +2,63 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
+from seqjax.config.registry import LANGUAGE_MODELS
+from seqjax.config.schema import Config
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batches
 from seqjax.data.prepared import Split
+from seqjax.data.records import Facts
 from seqjax.data.shards import Noise
 from seqjax.errors import UserError
-from seqjax.models.gpt import GPT
-from seqjax.ops import cross_entropy
+from seqjax.models.writer import LanguageModel
 from seqjax.ops.kernels import Kernels
 from seqjax.tasks import lm_batches
 from seqjax.tasks.lm_predictor import Completer
 from seqjax.tasks.lm_records import DocumentCodec
 from seqjax.tasks.summing import LossSums, token_metrics
-from seqjax.tasks.task import Metrics, Params, Scope, Scorer, Task
+from seqjax.tasks.task import Metrics, Params, Scope, Scorer
+from seqjax.tasks.writing import WritingTask
+from seqjax.text.classes import frequency_classes
 from seqjax.text.tokenizer import Tokenizer
 
+_COUNTED = 1 << 24
+"""Tokens of each set from which frequencies are taken."""
 
-class LanguageModelling(Task):
+
+class LanguageModelling(WritingTask):
     codec = DocumentCodec()
-    family = "GPT"
+    family = "language model"
     scoring_options = ("stride",)
 
     @functools.cached_property
-    def model(self) -> GPT:
-        return GPT(self.config.model, self.kernels, self.vocab_size)
+    def model(self) -> LanguageModel:
+        model, classes = self.config.model, self.facts.get("classes", ())
+        if model.classes and not classes:  # Without data, as in a plan, Zipf's law stands in.
+            classes = frequency_classes(1 / np.arange(1, self.vocab_size + 1), model.classes)
+        return LANGUAGE_MODELS[model.decoder](model, self.kernels, self.vocab_size, tuple(classes))
+
+    @classmethod
+    def model_facts(cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]) -> Facts:
+        """The fact "classes" has each token's class: the vocabulary's own, or one by frequency."""
+        if not (count := config.model.classes):
+            return {}
+        if tokenizer.classes:
+            if max(tokenizer.classes) >= count:
+                raise UserError(
+                    f"the vocabulary has {max(tokenizer.classes) + 1} classes, but model.classes "
+                    f"is {count}. Make them agree."
+                )
+            return {"classes": tokenizer.classes}
+        columns = (split.column("tokens") for split in splits)
+        ids = np.concatenate([tokens.read(0, min(len(tokens), _COUNTED)) for tokens in columns])
+        return {"classes": frequency_classes(np.bincount(ids, minlength=tokenizer.size), count)}
 
     def init(self, key: jax.Array) -> Params:
         # Parameters do not depend on the kernels, and the plain ones take any shape.
@@ -74,20 +102,13 @@ class LanguageModelling(Task):
     def predictor(self, params: Params, tokenizer: Tokenizer, mesh: Mesh) -> Completer:
         return Completer(self, self.model, params, tokenizer, mesh)
 
-    def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:
-        return {"loss": batch["weights"].sum()}
-
     def losses(
         self, params: Params, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
-        hidden, _ = self.model.forward(params, batch["inputs"], key=dropout_key)
-        table = self.model.output_table(params)
-        output = cross_entropy.Output(self.vocab_size, self.kernels, self.smoothing(dropout_key))
-        return {
-            "loss": cross_entropy.summed_loss(
-                hidden, table, batch["targets"], batch["weights"], output
-            )
-        }
+        (hidden, _), imbalance = self.model.forward_with_balance(
+            params, batch["inputs"], batch["real"], key=dropout_key
+        )
+        return self.text_losses(params, hidden, imbalance, batch, dropout_key)
 
     def flops_per_token(self) -> float:
         return self.model.flops_per_token(self.config.row_length)

@@ -13,8 +13,8 @@ from seqjax import console
 from seqjax.data.buckets import single_pass
 from seqjax.data.loader import DeviceBatch, load
 from seqjax.data.plans import Batch, Batches, Shape
-from seqjax.models.gpt import GPT
-from seqjax.ops import cross_entropy
+from seqjax.decoding.stepper import round_up
+from seqjax.models.writer import LanguageModel
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import replicated
 from seqjax.tasks.lm_batches import windows
@@ -34,10 +34,11 @@ class Likelihood(NamedTuple):
     log_probability: float
     is_greedy: bool
     """Whether each target token was the model's first choice."""
+    per_token: Sequence[float] = ()
 
 
 class LikelihoodScorer:
-    def __init__(self, model: GPT, mesh: Mesh, length: int, batch_tokens: int):
+    def __init__(self, model: LanguageModel, mesh: Mesh, length: int, batch_tokens: int):
         self._model, self._mesh, self._length, self._budget = model, mesh, length, batch_tokens
         self._score = jax.jit(self._score_batch, out_shardings=replicated(mesh))
 
@@ -45,12 +46,13 @@ class LikelihoodScorer:
         parts = [
             (owner, *part) for owner, query in enumerate(queries) for part in self._rows(query)
         ]
-        totals, greedy = np.zeros(len(queries)), np.ones(len(queries), bool)
+        scores, greedy = [np.zeros(0)] * len(parts), np.ones(len(queries), bool)
         if parts:
             owners, texts, counts = zip(*parts, strict=True)
             lengths = np.array([len(text) - 1 for text in texts])
             plan = single_pass(np.arange(len(parts)), lengths, self._budget, self._length, _SHAPES)
-            batches = Batches(plan, functools.partial(_fill, texts, counts, max(counts)))
+            most = round_up(max(counts), 1, self._length)
+            batches = Batches(plan, functools.partial(_fill, texts, counts, most))
             steps = range(plan.epoch_steps)
             with (
                 jax.set_mesh(self._mesh),
@@ -61,11 +63,16 @@ class LikelihoodScorer:
                     results = zip(
                         plan[step].items, *jax.device_get(self._score(params, batch)), strict=False
                     )
-                    for item, total, is_greedy in results:  # Rows past the items are padding.
-                        totals[owners[item]] += total
+                    for item, found, is_greedy in results:  # Rows past the items are padding.
+                        scores[item] = found[: counts[item]]
                         greedy[owners[item]] &= is_greedy
                     show(step + 1, "")
-        return [Likelihood(float(t), bool(g)) for t, g in zip(totals, greedy, strict=True)]
+        each: list[list[float]] = [[] for _ in queries]
+        for (owner, *_), found in zip(parts, scores, strict=True):
+            each[owner] += found.tolist()
+        return [
+            Likelihood(sum(own, 0.0), bool(g), own) for own, g in zip(each, greedy, strict=True)
+        ]
 
     def _rows(self, query: Query) -> list[tuple[list[int], int]]:
         """Each row's tokens, and how many at its end are scored. It reads all the past it can."""
@@ -81,10 +88,9 @@ class LikelihoodScorer:
         hidden, _ = model.forward(params, batch["inputs"])
         # Only the scored positions go through the output layer, the costliest product.
         hidden = jnp.take_along_axis(hidden, batch["positions"][..., None], axis=1)
-        log_probs, is_best = cross_entropy.token_scores(
-            hidden, model.output_table(params), batch["targets"], model.vocab_size, model.kernels
-        )
-        return jnp.where(batch["scored"], log_probs, 0).sum(1), (is_best | ~batch["scored"]).all(1)
+        tables = model.head_tables(params)
+        log_probs, is_best = model.head().token_scores(tables, hidden, batch["targets"])
+        return log_probs, (is_best | ~batch["scored"]).all(1)
 
 
 def _fill(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -9,11 +10,11 @@ from seqjax import console
 from seqjax.data import formats, tables
 from seqjax.data.documents import read_messages, text_field
 from seqjax.data.sources import Source
-from seqjax.decoding.options import GREEDY, SAMPLED, Decoding, DecodingOptions
+from seqjax.decoding.options import GREEDY, SAMPLED, Decoding, DecodingOptions, flag
 from seqjax.decoding.stepper import Stepper
 from seqjax.decoding.texts import Order, TextWriter
 from seqjax.errors import UserError
-from seqjax.models.gpt import GPT
+from seqjax.models.writer import LanguageModel
 from seqjax.tasks.lm_likelihood import LikelihoodScorer, Query
 from seqjax.tasks.lm_prompts import Prompter
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, written
@@ -21,21 +22,24 @@ from seqjax.tasks.task import Params, Task
 from seqjax.text.tokenizer import Tokenizer, continuing
 
 NEW_TOKENS = 200
+_SCORING = ("log_probabilities", "per_token")
 
 
 class Completer(Predictor):
-    options = (*DecodingOptions.__annotations__, "chat")
+    options = (*DecodingOptions.__annotations__, "chat", *_SCORING)
     blank = Prediction("", (), {"completion": ""})
 
-    def __init__(self, task: Task, model: GPT, params: Params, tokenizer: Tokenizer, mesh: Mesh):
+    def __init__(
+        self, task: Task, model: LanguageModel, params: Params, tokenizer: Tokenizer, mesh: Mesh
+    ):
         super().__init__(task, params, tokenizer, mesh)
-        self._model, config = model, task.config
+        self.model, config = model, task.config
         self.prompter = Prompter(tokenizer, task.facts, config.model.context)
         self.likelihoods = LikelihoodScorer(model, mesh, config.row_length, config.batch.tokens)
 
     @functools.cached_property
     def writer(self) -> TextWriter:
-        stepper = Stepper(self._model, self.params, self.mesh, self.config.model.context)
+        stepper = Stepper(self.model, self.params, self.mesh, self.config.model.context)
         return TextWriter(stepper, self.tokenizer, self.config.batch.tokens)
 
     def orders(self, prompts: Mapping[int, list[int]], decoding: Decoding) -> dict[int, Order]:
@@ -54,13 +58,27 @@ class Completer(Predictor):
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)
+        if options.get("log_probabilities"):
+            for name in options.keys() - _SCORING:
+                raise UserError(f"{flag(name)} has no effect with --log-probabilities.")
+            return
+        if options.get("per_token"):
+            raise UserError("--per-token goes with --log-probabilities.")
         GREEDY.with_options(options)
         for given in inputs:
             self._ids(given, options)
 
+    def answers(self, given: Input, options: Options) -> bool:
+        """An empty hypothesis has a probability too: that of ending at once."""
+        return bool(options.get("log_probabilities")) or super().answers(given, options)
+
     def predict(
         self, inputs: Mapping[int, Input], options: Options
     ) -> Iterator[tuple[int, Prediction]]:
+        if options.get("log_probabilities"):
+            scored = self._scored(list(inputs.values()), bool(options.get("per_token")))
+            yield from zip(inputs, scored, strict=True)
+            return
         decoding = GREEDY.with_options(options)
         orders = self.orders(
             {n: self._ids(given, options) for n, given in inputs.items()}, decoding
@@ -78,18 +96,33 @@ class Completer(Predictor):
         yield from (piece for _, piece in self.writer.stream([orders[0]], decoding, [0]))
 
     def score(self, inputs: Sequence[Input]) -> list[float]:
-        prompter, queries = self.prompter, []
-        for where, value, _ in inputs:
-            prompt, text = ("", value) if isinstance(value, str) else value
-            shaped = prompter.shape(prompt, None) if prompt else ""
-            context, target = prompter.ids(shaped, where), prompter.bare_ids(text, where)
-            if prompt and isinstance(shaped, str):
-                target = continuing(context, prompter.ids(shaped + text, where), target)
-            queries.append(Query(context, [*target, self.tokenizer.end_id]))
-        return [found.log_probability for found in self.likelihoods(self.params, queries)]
+        return [found.value for found in self._scored(inputs, per_token=False)]
+
+    def query(self, given: Input) -> Query:
+        """A text after nothing, or a pair's second text after its first. Its end counts too."""
+        prompter, (where, value, _) = self.prompter, given
+        if not isinstance(value, str) and not all(isinstance(text, str) for text in value):
+            raise UserError(f"{where}: a chat cannot be scored here. Use seqjax eval.")
+        prompt, text = ("", value) if isinstance(value, str) else given.pair()
+        shaped = prompter.shape(prompt, None) if prompt else ""
+        context, target = prompter.ids(shaped, where), prompter.bare_ids(text, where)
+        if prompt and isinstance(shaped, str):
+            target = continuing(context, prompter.ids(shaped + text, where), target)
+        return Query(context, [*target, self.tokenizer.end_id])
+
+    def _scored(self, inputs: Sequence[Input], per_token: bool) -> Iterator[Prediction]:
+        queries = list(map(self.query, inputs))
+        results = self.likelihoods(self.params, queries)
+        for query, (total, _, each) in zip(queries, results, strict=True):
+            fields: dict[str, Any] = {"log_probability": total}
+            if per_token:
+                fields |= {"tokens": [*map(self.tokenizer.spell, query.target)], "scores": each}
+            cells = [f"{total:.4f}", *[" ".join(f"{x:.4f}" for x in each)] * per_token]
+            yield Prediction(fields if per_token else total, cells, fields)
 
     def read(self, source: Source, options: Options) -> Iterator[Input]:
         column, is_json = self.config.data.columns, source.suffix in formats.JSON_LINES
+        usual = "text" if options.get("log_probabilities") else "prompt"
         if not is_json and source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
             raise UserError(
                 f"--input takes one file of text lines or of JSON Lines, unlike {source.name}."
@@ -102,7 +135,7 @@ class Completer(Predictor):
                 # A line of training data ends in the reply that is now to be predicted.
                 yield Input(where, messages[:-1] if messages[-1][0] == "assistant" else messages)
             else:
-                yield Input(where, text_field(where, row, column or "prompt"))
+                yield Input(where, text_field(where, row, column or usual))
 
     def _ids(self, given: Input, options: Options) -> list[int]:
         return self.prompter.encode(

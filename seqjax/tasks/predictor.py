@@ -80,6 +80,10 @@ class Predictor(abc.ABC):
             known = f" {suggest(flag(name), map(flag, self.options))}" if self.options else ""
             raise UserError(f"{flag(name)} has no effect on a {self.config.task} model.{known}")
 
+    def answers(self, given: Input, options: Options) -> bool:
+        """If not, the input gets the blank prediction."""
+        return not given.is_blank
+
     def read(self, source: Source, options: Options) -> Iterator[Input]:
         """An input for each line of a text file, or for each row of a table."""
         data = self.config.data
@@ -105,8 +109,8 @@ class Predictor(abc.ABC):
 
     def embed(self, inputs: Sequence[Input]) -> np.ndarray:
         raise UserError(
-            f"a {self.config.task} model has no sentence vectors. Those of classify, similarity "
-            "and tag-text do."
+            f"a {self.config.task} model has no sentence vectors. Those of classify, similarity, "
+            "retrieval and tag-text do."
         )
 
 
@@ -114,6 +118,6 @@ def written(found: Sequence[Written], field: str, as_list: bool) -> Prediction:
     """One text or, `as_list`, the n best with their scores."""
     if not as_list:
         return Prediction(found[0].text, [found[0].text], {field: found[0].text})
-    entries = [{"text": text, "score": score} for text, score in found]
-    cells = [cell for text, score in found for cell in (text, f"{score:.4f}")]
+    entries = [{"text": text, "score": score} for text, score, _ in found]
+    cells = [cell for text, score, _ in found for cell in (text, f"{score:.4f}")]
     return Prediction(entries, cells, {field: found[0].text, "n_best": entries})

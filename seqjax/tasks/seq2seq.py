@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from seqjax import console
-from seqjax.config.schema import DataConfig
+from seqjax.config.schema import Config, DataConfig
 from seqjax.data.buckets import single_pass
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batch, Batches, Shape
@@ -18,18 +18,20 @@ from seqjax.data.records import Facts, Record
 from seqjax.data.survey import Survey
 from seqjax.data.tables import Columns, Row
 from seqjax.errors import UserError
+from seqjax.layers.marks import Marks
 from seqjax.models.encoder_decoder import EncoderDecoder
-from seqjax.ops import cross_entropy
 from seqjax.ops.kernels import Kernels
 from seqjax.tasks import examples as ex
 from seqjax.tasks.example_records import ExampleCodec, encode
 from seqjax.tasks.examples import Examples
 from seqjax.tasks.labels import Answers
+from seqjax.tasks.marked_text import mark_facts
 from seqjax.tasks.pair_rows import pair_rows
 from seqjax.tasks.summing import LossSums, token_metrics
-from seqjax.tasks.task import Metrics, Params, Scope, Scorer, Task
+from seqjax.tasks.task import Metrics, Params, Scope, Scorer
 from seqjax.tasks.text_metrics import TextJudge
 from seqjax.tasks.translator import Translator
+from seqjax.tasks.writing import WritingTask
 from seqjax.text.tokenizer import Ids, Tokenizer
 
 SIDES = ("source", "target")
@@ -55,7 +57,7 @@ class PairCodec(ExampleCodec):
         }
 
 
-class Seq2Seq(Task):
+class Seq2Seq(WritingTask):
     codec = PairCodec()
     family = "encoder"
     scoring_options = ("beam", "length_penalty", "repetition_penalty")
@@ -64,7 +66,13 @@ class Seq2Seq(Task):
     @functools.cached_property
     def model(self) -> EncoderDecoder:
         source_size = self.facts.get("source_vocab_size", 0)
-        return EncoderDecoder(self.config.model, self.kernels, self.vocab_size, source_size)
+        return EncoderDecoder(
+            self.config.model, self.kernels, self.vocab_size, source_size, Marks.of(self.facts)
+        )
+
+    @classmethod
+    def model_facts(cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]) -> Facts:
+        return mark_facts(config.model, tokenizer.source or tokenizer)
 
     def init(self, key: jax.Array) -> Params:
         one = jnp.ones((1, 1), jnp.int32)
@@ -128,18 +136,20 @@ class Seq2Seq(Task):
             f"target:  {ex.spelled(tokenizer, target)}",
         ]
 
-    def weights(self, batch: DeviceBatch) -> dict[str, jax.Array]:
-        return {"loss": batch["weights"].sum()}
-
     def losses(
         self, params: Params, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
-        inputs = batch["source"], batch["lengths"], batch["inputs"]
-        memory, hidden = self.model.forward(params, *inputs, key=dropout_key)
-        output = cross_entropy.Output(self.vocab_size, self.kernels, self.smoothing(dropout_key))
-        table = self.model.output_table(params)
-        loss = cross_entropy.summed_loss(hidden, table, batch["targets"], batch["weights"], output)
-        return {"loss": loss} | self.other_losses(params, memory, batch, dropout_key)
+        inputs = (
+            batch["source"],
+            batch["lengths"],
+            batch["inputs"],
+            batch["real"] - batch["lengths"],
+        )
+        (memory, hidden), imbalance = self.model.forward_with_balance(
+            params, *inputs, key=dropout_key
+        )
+        losses = self.text_losses(params, hidden, imbalance, batch, dropout_key)
+        return losses | self.other_losses(params, memory, batch, dropout_key)
 
     def other_losses(
         self, params: Params, memory: jax.Array, batch: DeviceBatch, dropout_key: jax.Array | None
@@ -152,7 +162,7 @@ class Seq2Seq(Task):
         )
 
     def headlines(self) -> tuple[str, ...]:
-        return "bleu", "chrf", "loss", "perplexity"
+        return "bleu", "chrf", "rouge_l", "loss", "perplexity"
 
     def scorer(self, split: Split, scope: Scope, mesh: Mesh) -> Scorer:
         examples, tokenizer = Examples(split), split.tokenizer
@@ -170,7 +180,8 @@ class Seq2Seq(Task):
             scope.offline,
         )
         sources = examples.read("tokens", numbers)
-        judge = TextJudge(sources, [answer["text"] for answer in examples.answers(numbers)], scope)
+        references = [answer["text"] for answer in examples.answers(numbers)]
+        judge = TextJudge(sources, references, scope, scope.offline or self.best_by == "rouge_l")
 
         def score(params: Params) -> Metrics:
             totals, weights = sums(params)

@@ -25,6 +25,7 @@ from seqjax.data.records import Facts, Record
 from seqjax.data.survey import Survey
 from seqjax.data.tables import Columns, Row
 from seqjax.errors import UserError
+from seqjax.layers.marks import Marks
 from seqjax.parallel.mesh import constrain
 from seqjax.tasks import examples as ex
 from seqjax.tasks.encoders import EncoderTask, Network, PooledPredictor, encoder_rows, unit
@@ -160,7 +161,9 @@ class Similarity(EncoderTask):
     @functools.cached_property
     def network(self) -> Network:
         outputs = self.labels.size if self.facts.get("labels") else 0
-        return Network(self.config.model, self.kernels, self.vocab_size, outputs)
+        return Network(
+            self.config.model, self.kernels, self.vocab_size, outputs, Marks.of(self.facts)
+        )
 
     def init(self, key: jax.Array) -> Params:
         return self.network.init_encoder(key) | self.network.init_head(key, pooled=True, inputs=4)
@@ -168,8 +171,10 @@ class Similarity(EncoderTask):
     def training_batches(self, split: Split) -> Batches:
         if self.network.outputs:
             self.labels.check()
-        elif self.config.loss.label_smoothing:
-            raise UserError("loss.label_smoothing has no effect on scores. Leave it out.")
+        elif self.config.loss.label_smoothing or self.config.loss.focal_gamma:
+            raise UserError(
+                "loss.label_smoothing has no effect on scores, nor has loss.focal_gamma."
+            )
         elif len(set(self.facts["scores"])) == 1:
             raise UserError(
                 f"every pair has the score {self.facts['scores'][0]:g}, so there is nothing to "
@@ -260,7 +265,7 @@ class Similarity(EncoderTask):
         )
         if self.network.outputs:
             logits = self.network.head(params, _features(first, second))
-            return self.labels.losses(logits, batch["wanted"], self.smoothing(dropout_key))
+            return self.labels.losses(logits, batch["wanted"], self.objective(dropout_key))
         return {
             "loss": jnp.where(
                 batch["real"] > 0, (_cosines(first, second) - batch["wanted"]) ** 2, 0

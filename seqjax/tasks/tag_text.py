@@ -116,7 +116,7 @@ class TagText(Seq2Seq):
     @functools.cached_property
     def network(self) -> Network:
         size = self.model.source_vocab_size or self.vocab_size
-        return Network(self.config.model, self.kernels, size, self.labels.size)
+        return Network(self.config.model, self.kernels, size, self.labels.size, self.model.marks)
 
     def init(self, key: jax.Array) -> Params:
         return super().init(key) | self.network.init_head(key, pooled=True)
@@ -143,7 +143,7 @@ class TagText(Seq2Seq):
         self, params: Params, memory: jax.Array, batch: DeviceBatch, dropout_key: jax.Array | None
     ) -> dict[str, jax.Array]:
         logits = self.network.head(params, self.network.pool(params, memory, batch["lengths"]))
-        return self.labels.losses(logits, batch["labels"], self.smoothing(dropout_key))
+        return self.labels.losses(logits, batch["labels"], self.objective(dropout_key))
 
     def headlines(self) -> tuple[str, ...]:
         return "overall", "accuracy", "macro_f1", *super().headlines()

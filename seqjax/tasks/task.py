@@ -1,7 +1,7 @@
 """What the trainer and the commands need from a task."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from seqjax.data.prepared import Split
 from seqjax.data.records import Facts
 from seqjax.errors import UserError, suggest
 from seqjax.models.writer import Params as Params
+from seqjax.ops.cross_entropy import Objective
 from seqjax.ops.kernels import Kernels
 from seqjax.text.tokenizer import Tokenizer
 
@@ -55,6 +56,11 @@ class Task(abc.ABC):
     def __init__(self, config: Config, vocab_size: int, facts: Facts, kernels: Kernels):
         self.config, self.vocab_size, self.facts, self.kernels = config, vocab_size, facts, kernels
 
+    @classmethod
+    def model_facts(cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]) -> Facts:
+        """What the model's settings need to know of its vocabulary and its training data."""
+        return {}
+
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Any:
         """New parameters, each boxed with its logical axis names."""
@@ -62,6 +68,10 @@ class Task(abc.ABC):
     def inherits(self, name: str, start: "Task") -> bool:
         """Whether the parameter of this dotted name means the same in the model of --init."""
         return True
+
+    def pruned(self, params: Params) -> tuple[Facts, Params]:
+        """The part of the model that answers requests, for `export --pruned`."""
+        raise UserError(f"--pruned keeps a query tower, which a {self.config.task} model lacks.")
 
     @abc.abstractmethod
     def training_batches(self, split: Split) -> Batches: ...
@@ -84,9 +94,14 @@ class Task(abc.ABC):
     ) -> dict[str, jax.Array]:
         """Each loss as a sum. Sums add across micro-batches and hosts; means do not."""
 
-    def smoothing(self, dropout_key: jax.Array | None) -> float:
-        """Like dropout, label smoothing is for training only."""
-        return 0.0 if dropout_key is None else self.config.loss.label_smoothing
+    def objective(self, dropout_key: jax.Array | None) -> Objective:
+        """Like dropout, label smoothing and the focal loss are for training only."""
+        loss = self.config.loss
+        return (
+            Objective()
+            if dropout_key is None
+            else Objective(loss.label_smoothing, loss.focal_gamma)
+        )
 
     @abc.abstractmethod
     def flops_per_token(self) -> float: ...

@@ -1,7 +1,9 @@
-"""BLEU and chrF of what a model writes, through sacrebleu."""
+"""BLEU and chrF of what a model writes, through sacrebleu, and ROUGE-L through rouge-score."""
 
 import re
+import statistics
 import textwrap
+import types
 from collections.abc import Sequence
 
 from seqjax import console
@@ -13,10 +15,13 @@ _SAMPLES = 2
 
 
 class TextJudge:
-    def __init__(self, sources: Sequence[Ids], references: Sequence[str], scope: Scope):
+    def __init__(
+        self, sources: Sequence[Ids], references: Sequence[str], scope: Scope, with_rouge: bool
+    ):
         from sacrebleu.metrics import BLEU, CHRF
 
         self._sources, self._references, self._scope = sources, references, scope
+        self._with_rouge = with_rouge
         # `force` only silences a warning that the text looks tokenized, which it logs every time.
         self._metrics = {
             "bleu": BLEU(tokenize=_splitting(references), force=True, references=[references]),
@@ -38,6 +43,8 @@ class TextJudge:
         metrics: Metrics = {
             name: metric.corpus_score(texts, None).score for name, metric in self._metrics.items()
         }
+        if self._with_rouge:
+            metrics["rouge_l"] = rouge_l(texts, self._references)
         if offline:
             translator.report_unfinished()
             signatures = {
@@ -54,6 +61,21 @@ class TextJudge:
             for title, text in zip(("source", "wanted", "written"), shown, strict=True):
                 console.say(f"  {title + ':':<9}{textwrap.shorten(text, 150, placeholder=' ...')}")
         return metrics
+
+
+def rouge_l(texts: Sequence[str], references: Sequence[str]) -> float:
+    """The mean F-measure, from 0 to 100, over BLEU's words in lower case.
+
+    The library's own tokenizer would discard every letter outside ASCII.
+    """
+    from rouge_score.rouge_scorer import RougeScorer
+    from sacrebleu.metrics import BLEU
+
+    split = BLEU(tokenize=_splitting(references)).tokenizer
+    words = types.SimpleNamespace(tokenize=lambda text: split(text.lower()).split())
+    scorer = RougeScorer(["rougeL"], tokenizer=words)
+    pairs = zip(references, texts, strict=True)
+    return 100 * statistics.fmean(scorer.score(*pair)["rougeL"].fmeasure for pair in pairs)
 
 
 def _splitting(references: Sequence[str]) -> str:

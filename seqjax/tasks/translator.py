@@ -1,23 +1,23 @@
 """Using an encoder-decoder: writing a text for each source, and scoring given pairs."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from seqjax import console
 from seqjax.data.plans import Shape
 from seqjax.decoding.beam import Beam
-from seqjax.decoding.options import Decoding, DecodingOptions
+from seqjax.decoding.options import Decoding, DecodingOptions, flag
 from seqjax.decoding.sampling import Sampling
 from seqjax.decoding.stepper import Stepper
 from seqjax.decoding.texts import Order, TextWriter, Written
 from seqjax.errors import UserError
 from seqjax.models.encoder_decoder import EncoderDecoder
-from seqjax.ops import cross_entropy
 from seqjax.parallel.mesh import constrain
 from seqjax.tasks import examples as ex
 from seqjax.tasks.example_records import encode
@@ -31,7 +31,7 @@ _EXTRA_TOKENS = 50
 
 
 class Translator(Predictor):
-    options: tuple[str, ...] = (*DecodingOptions.__annotations__, "prefixes")
+    options: tuple[str, ...] = (*DecodingOptions.__annotations__, "prefixes", "alignments")
     blank = Prediction("", (), {"target": ""})
 
     def __init__(
@@ -56,6 +56,10 @@ class Translator(Predictor):
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)
         self.decoding(options)
+        if options.get("alignments") and not self.config.model.pointer:
+            raise UserError("--alignments needs a model that was trained with model.pointer.")
+        for name in {"n_best", "stop"} & options.keys() if options.get("alignments") else ():
+            raise UserError(f"{flag(name)} cannot be combined with --alignments.")
 
     def translate(
         self, sources: Mapping[int, Ids], prefixes: Mapping[int, Ids], decoding: Decoding
@@ -105,12 +109,23 @@ class Translator(Predictor):
                     f"the prefix for {each.where} has {len(ids):,} tokens, but the model writes "
                     f"at most {self._context:,}."
                 )
-        sources = dict(zip(inputs, source_ids, strict=True))
-        for number, found in self.translate(
-            sources, dict(zip(inputs, prefixes, strict=True)), self.decoding(options)
-        ):
+        sources, starts = (dict(zip(inputs, ids, strict=True)) for ids in (source_ids, prefixes))
+        aligned = {}
+        for number, found in self.translate(sources, starts, self.decoding(options)):
             empty += not found[0].text
-            yield number, written(found, "target", "n_best" in options)
+            if options.get("alignments"):
+                new = [token for token in found[0].tokens if token != self.tokenizer.end_id]
+                aligned[number] = found[0].text, np.array([*starts[number], *new], np.int32)
+            else:
+                yield number, written(found, "target", "n_best" in options)
+        if aligned:
+            texts, targets = zip(*aligned.values(), strict=True)
+            attended = self._over_pairs(_alignments, [sources[n] for n in aligned], targets)
+            for number, text, ids, rows in zip(aligned, texts, targets, attended, strict=True):
+                links = [(int(index), float(weight)) for index, weight in rows[: len(ids)]]
+                fields = {"target": text, "alignments": links}
+                cell = " ".join(f"{index}({weight:.2f})" for index, weight in links)
+                yield number, Prediction(fields, [text, cell], fields)
         self.report_unfinished()
         if inputs and empty == len(inputs) and options.get("max_new_tokens") != 0:
             warn_all_empty()
@@ -120,7 +135,6 @@ class Translator(Predictor):
         sources = self.source_ids(
             [Input(given.where, pair[0]) for given, pair in zip(inputs, pairs, strict=True)]
         )
-        sources = [ex.frame(self.reader, ids, self._context) for ids in sources]
         targets = encode(
             self.tokenizer,
             [target.strip() for _, target in pairs],
@@ -133,23 +147,22 @@ class Translator(Predictor):
                     f"at most {self._context:,}."
                 )
 
-        def run(numbers: np.ndarray, length: int) -> jax.Array:
-            sides = ([side[n] for n in numbers] for side in (sources, targets))
-            batch = pair_rows(
-                next(sides),
-                next(sides),
-                self.tokenizer.end_id,
-                Shape(len(numbers), 2 * length, length),
-            )
-            return _log_probabilities(self._model, self.params, batch)
+        return list(map(float, self._over_pairs(_log_probabilities, sources, targets)))
 
-        lengths = np.maximum(ex.sizes(sources), ex.sizes(targets) + 1)
-        return list(
-            map(
-                float,
-                run_rows(run, lengths, self.config.batch.tokens // 2, self._context, self.mesh),
-            )
-        )
+    def _over_pairs(
+        self, function: Callable[..., jax.Array], sources: Sequence[Ids], targets: Sequence[Ids]
+    ) -> list[np.ndarray]:
+        """A row of `function` for each pair of bare ids, with the target given to the decoder."""
+        framed = [ex.frame(self.reader, ids, self._context) for ids in sources]
+
+        def run(numbers: np.ndarray, length: int) -> jax.Array:
+            left, right = ([side[n] for n in numbers] for side in (framed, targets))
+            shape = Shape(len(numbers), 2 * length, length)
+            batch = pair_rows(left, right, self.tokenizer.end_id, shape)
+            return function(self._model, self.params, batch)
+
+        lengths = np.maximum(ex.sizes(framed), ex.sizes(targets) + 1)
+        return run_rows(run, lengths, self.config.batch.tokens // 2, self._context, self.mesh)
 
 
 def warn_all_empty() -> None:
@@ -162,7 +175,13 @@ def warn_all_empty() -> None:
 @functools.partial(jax.jit, static_argnums=0)
 def _log_probabilities(model: EncoderDecoder, params: Params, batch: Any) -> jax.Array:
     _, hidden = model.forward(params, batch["source"], batch["lengths"], batch["inputs"])
-    scores, _ = cross_entropy.token_scores(
-        hidden, model.output_table(params), batch["targets"], model.vocab_size, model.kernels
-    )
+    scores, _ = model.head().token_scores(model.head_tables(params), hidden, batch["targets"])
     return constrain((scores * batch["weights"]).sum(1), None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _alignments(model: EncoderDecoder, params: Params, batch: Any) -> jax.Array:
+    """[batch, length, 2]: where in the source each target token attends most, and how much."""
+    _, hidden = model.forward(params, batch["source"], batch["lengths"], batch["inputs"])
+    found = jnp.stack([hidden.attention.argmax(-1), hidden.attention.max(-1)], -1)
+    return constrain(found, None, None, None)

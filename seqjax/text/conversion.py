@@ -9,6 +9,7 @@ from seqjax.text.characters import CharacterTokenizer
 from seqjax.text.sentence_piece import SentencePieceTokenizer
 from seqjax.text.tokenizer import Tokenizer
 from seqjax.text.tokenizer_json import JsonTokenizer
+from seqjax.text.words import UNKNOWN, WordTokenizer
 
 _ADDED_END = "<|endoftext|>"
 _PROBE = "The quick  brown fox,\n\n\tit's 1,234 naïve! "
@@ -21,8 +22,17 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> JsonTokenizer:
         tokens, probe = [*tokenizer.characters, _ADDED_END], tokenizer.characters
         special = [tokenizer.end_id]
         parts = {"model": _bpe(tokens, []), "decoder": {"type": "Fuse"}}
+    elif isinstance(tokenizer, WordTokenizer):
+        tokens = [tokenizer.spell(n) for n in range(tokenizer.size)]
+        special, probe = (
+            [tokenizer.end_id],
+            f"{_PROBE} {tokenizer.decode(range(0, len(tokens), 7))}",
+        )
+        model = {"type": "WordLevel", "vocab": tokenizer.vocabulary(), "unk_token": UNKNOWN}
+        parts = {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    elif not isinstance(tokenizer, SentencePieceTokenizer):
+        raise _no_counterpart(tokenizer)
     else:
-        assert isinstance(tokenizer, SentencePieceTokenizer)
         tokens, special, parts = _from_sentencepiece(tokenizer)
         probe = _PROBE + tokenizer.decode(range(tokenizer.size - 1, 300, -7))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -30,11 +40,15 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> JsonTokenizer:
     payload = json.dumps({"version": "1.0", "added_tokens": added} | parts).encode()
     converted = JsonTokenizer(payload, tokens[tokenizer.end_id])
     if converted.encode([probe])[0].tolist() != tokenizer.encode([probe])[0].tolist():
-        raise UserError(
-            f"this {tokenizer.kind} tokenizer has no exact counterpart in tokenizer.json.\n"
-            "Use --format seqjax."
-        )
+        raise _no_counterpart(tokenizer)
     return converted
+
+
+def _no_counterpart(tokenizer: Tokenizer) -> UserError:
+    return UserError(
+        f"this {tokenizer.kind} tokenizer has no exact counterpart in tokenizer.json.\n"
+        "Use --format seqjax."
+    )
 
 
 def _bpe(tokens: list[str], merges: list[list[str]], **settings: Any) -> dict[str, Any]:

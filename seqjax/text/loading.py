@@ -3,18 +3,32 @@
 from seqjax import files
 from seqjax.errors import UserError, suggest
 from seqjax.text import hub
+from seqjax.text.bags import TrigramTokenizer, VectorTokenizer
 from seqjax.text.characters import CharacterTokenizer
+from seqjax.text.checks import require_sound
+from seqjax.text.listings import as_tokenizer, read_listing
 from seqjax.text.sentence_piece import SentencePieceTokenizer
+from seqjax.text.subtokens import SubtokenTokenizer
 from seqjax.text.tokenizer import Tokenizer
 from seqjax.text.tokenizer_json import JsonTokenizer
+from seqjax.text.words import WordTokenizer
 
-TRAINED_KINDS = ("sentencepiece", "char")
+TRAINED_KINDS = ("sentencepiece", "char", "word", "subtoken", "trigram")
 """Specs that ask for a tokenizer learned from the input."""
 
 HUB_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 
 _KINDS: dict[str, type[Tokenizer]] = {
-    cls.kind: cls for cls in (SentencePieceTokenizer, CharacterTokenizer, JsonTokenizer)
+    cls.kind: cls
+    for cls in (
+        SentencePieceTokenizer,
+        CharacterTokenizer,
+        JsonTokenizer,
+        WordTokenizer,
+        SubtokenTokenizer,
+        TrigramTokenizer,
+        VectorTokenizer,
+    )
 }
 
 
@@ -35,34 +49,32 @@ def stored_tokenizer(folder: files.Path) -> Tokenizer:
     return tokenizer
 
 
-def open_tokenizer(spec: str) -> Tokenizer:
-    """An existing tokenizer: a file, a folder of a model or of prepared data, or a hub id."""
+def open_tokenizer(spec: str, aliases: str | None = None) -> Tokenizer:
+    """An existing tokenizer: a file, a folder of a model or of prepared data, or a hub id.
+
+    For training, `aliases` is data.aliases, and a file with faults is refused.
+    """
+    if (path := find_tokenizer(spec)).is_dir():
+        return stored_tokenizer(path)
+    listing = read_listing(path)
+    if aliases is not None:
+        require_sound(listing, path, aliases)
+    return as_tokenizer(listing, path)
+
+
+def find_tokenizer(spec: str) -> files.Path:
+    """Its file, or the folder in which seqjax stored it."""
     path = files.resolve(spec)
     if not path.exists():
-        if not hub.is_hub_id(spec):
+        if not hub.is_hub_id(spec) or spec.endswith((".txt", ".vocab", ".words", ".subwords")):
             raise UserError(
                 f'the tokenizer "{spec}" is no file, folder or hub id (owner/name), and no kind '
                 f"that can be trained. {suggest(spec, TRAINED_KINDS)}"
             )
         path = hub.download(spec, HUB_FILES)
-    if not path.is_dir():
-        return _from_file(path)
-    if (path / "tokenizer" / "info.json").exists():
-        return stored_tokenizer(path)
+    if not path.is_dir() or (path / "tokenizer" / "info.json").exists():
+        return path
     for name in ("tokenizer.json", "tokenizer.model"):
         if (path / name).exists():
-            return _from_file(path / name)
+            return path / name
     raise UserError(f"{spec} holds neither tokenizer.json nor tokenizer.model.")
-
-
-def _from_file(path: files.Path) -> Tokenizer:
-    try:
-        if path.suffix.lower() == ".json":
-            return JsonTokenizer.from_file(path)
-        return SentencePieceTokenizer(path.read_bytes())
-    except UserError:
-        raise
-    except Exception as error:  # tokenizers 0.x raises plain Exceptions.
-        raise UserError(
-            f"{path} is neither a SentencePiece .model nor a tokenizer.json: {error}"
-        ) from error

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from seqjax import files
+from seqjax import console, files
 
 END_SPELLING = "<end>"
 
@@ -36,6 +36,14 @@ def continuing(before: list[int], joined: list[int], alone: list[int]) -> list[i
     return joined[len(before) :] if joined[: len(before)] == before else alone
 
 
+def report_size(size: int, wanted: int) -> None:
+    """For a vocabulary that was just learned."""
+    if size < wanted:
+        console.notice(
+            f"the text is too short for {wanted:,} tokens, so the vocabulary has {size:,}."
+        )
+
+
 class Tokenizer(abc.ABC):
     """Text to ids and back. Text that spells a special token is encoded as ordinary text."""
 
@@ -50,6 +58,8 @@ class Tokenizer(abc.ABC):
     """Ids that start every text, for pretrained tokenizers that ask for some."""
     unknown_id: int | None = None
     chat_template: str | None = None
+    classes: Sequence[int] = ()
+    """Each id's frequency class, if the vocabulary came with them."""
     source: "Tokenizer | None" = None
     """For the sources of pairs, if they have a vocabulary of their own."""
 
@@ -70,6 +80,9 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def spell(self, token_id: int) -> str:
         """A token as the vocabulary writes it."""
+
+    def vocabulary(self) -> dict[str, int]:
+        return {self.spell(token_id): token_id for token_id in range(self.size)}
 
     def encode_with_specials(self, text: str) -> list[int]:
         """For what a chat template wrote: here a special token's spelling is that token."""

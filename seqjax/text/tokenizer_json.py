@@ -77,12 +77,16 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._engine.decode([int(i) for i in ids if i < self._tokens])
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._engine.vocabulary()
+
     def spell(self, token_id: int) -> str:
         return self._spellings.get(token_id, END_SPELLING)
 
     @functools.cached_property
     def _spellings(self) -> dict[int, str]:
-        return {token_id: token for token, token_id in self._engine.vocabulary().items()}
+        # Sorted, so that an id with several tokens always has the same spelling.
+        return {token_id: token for token, token_id in sorted(self.vocabulary().items())}
 
     @functools.cached_property
     def _template_engine(self) -> "_Engine":

@@ -9,8 +9,8 @@ from seqjax.parallel import hosts
 from seqjax.storage.checkpoints import CheckpointWriter
 from seqjax.tasks.task import Scorer
 from seqjax.training.reporting import Reporter
-from seqjax.training.schedules import learning_rate
-from seqjax.training.state import State
+from seqjax.training.schedules import adjust, learning_rate
+from seqjax.training.state import State, restored
 from seqjax.training.stopping import StopRequest
 from seqjax.training.trainer import Trainer
 
@@ -30,7 +30,10 @@ def run_updates(
 
     with load(trainer.batches, steps, trainer.layout) as batches:
         for step, batch in enumerate(reporter.clock.waiting_for(batches), steps.start + 1):
-            rate = learning_rate(config.optimizer, step, steps.stop)
+            epoch = int((step - 1) // trainer.batches.plan.epoch_steps)
+            rate = (
+                learning_rate(config.optimizer, step, steps.stop, epoch) * checkpoints.rate_factor
+            )
             state, outcome = trainer.update(state, batch, step, rate)
             reporter.expect(step, rate, outcome)
 
@@ -49,7 +52,7 @@ def run_updates(
                 checkpoints.close()
                 raise _diverged(reporter.skipped_in_a_row, checkpoints.latest_step)
 
-            if stop_signal and validating and not last:
+            if stop_signal and validating and not (last or config.optimizer.schedule == "adjust"):
                 # The machine may be gone in seconds, and a validation can take minutes.
                 console.notice(f"the validation of step {step} is left out, to stop in time.")
                 validating = False
@@ -70,6 +73,8 @@ def run_updates(
                     f"{checkpoints.best_step:,}."
                 )
                 last = True
+            if rank is not None and not last:
+                state = _adjusted(trainer, state, rank, checkpoints)
             # Weights that give skipped updates are suspect, and must not push out good ones.
             routine = (saving or checkpoints.is_best(rank)) and not reporter.skipped_in_a_row
             if routine or last or stop_signal:
@@ -84,6 +89,18 @@ def run_updates(
     with reporter.paused("saving"):
         checkpoints.close()
     return step
+
+
+def _adjusted(trainer: Trainer, state: State, rank: float, checkpoints: CheckpointWriter) -> State:
+    """Lets the schedule answer a validation. The checkpoints keep what it decides."""
+    before = checkpoints.rate_factor
+    checkpoints.rate_factor, goes_back = adjust(
+        trainer.task.config.optimizer, before, rank, checkpoints.best_rank
+    )
+    if checkpoints.rate_factor != before:
+        back = f", and the weights go back to step {checkpoints.best_step:,}" * goes_back
+        console.say(f"the rate is halved{back}.")
+    return restored(checkpoints.best(), trainer.placed) if goes_back else state
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -12,7 +12,7 @@ from seqjax.storage.metrics_log import Metrics, MetricsLog
 from seqjax.training.profiling import Clock
 from seqjax.training.step import Outcome
 
-_SHOWN = ("loss", "bleu", "chrf", "accuracy", "f1", "spearman")
+_SHOWN = ("loss", "bleu", "chrf", "rouge_l", "accuracy", "f1", "spearman", "mrr")
 
 
 class Reporter:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from seqjax import console, files
 from seqjax.config import values
+from seqjax.config.registry import TASKS
 from seqjax.data.prepared import open_if_prepared
 from seqjax.errors import UserError
 from seqjax.layers.lora import is_adapter
@@ -18,13 +19,20 @@ from seqjax.parallel import hosts
 from seqjax.parallel.devices import peak_flops, start_devices, use_compile_cache
 from seqjax.parallel.mesh import build_mesh
 from seqjax.storage import run_folder
-from seqjax.storage.checkpoints import Checkpoint, CheckpointWriter, best_step, list_checkpoints
+from seqjax.storage.checkpoints import (
+    Checkpoint,
+    CheckpointWriter,
+    Unreadable,
+    best_step,
+    list_checkpoints,
+    set_aside,
+)
 from seqjax.storage.metrics_log import MetricsLog
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
-from seqjax.tasks import TASKS
 from seqjax.training.datasets import Datasets
 from seqjax.training.loop import run_updates
+from seqjax.training.parts import trainable
 from seqjax.training.profiling import profiling
 from seqjax.training.reporting import Reporter
 from seqjax.training.setup import Job, establish
@@ -35,7 +43,7 @@ from seqjax.training.state import (
     new_params,
     new_state,
     placed_params,
-    trainable,
+    restored,
 )
 from seqjax.training.stopping import StopRequest
 from seqjax.training.trainer import Trainer
@@ -50,7 +58,7 @@ def train(job: Job) -> None:
         hosts.agree(values.as_flat(job.config) | command)
         mesh = build_mesh(job.config.mesh)
         if not job.init:  # What can be refused without the data is refused before preparing it.
-            check_heads_divide(job.config.model, mesh)
+            check_heads_divide(job.config, mesh)
             choose_kernels(job.config, mesh.devices.flat[0])
         use_compile_cache(job.config.performance.compile_cache)
 
@@ -60,11 +68,12 @@ def train(job: Job) -> None:
             held.enter_context(files.locked(job.folder, "train"))
             run_folder.claim(job.folder)
         _require_shared(job.folder)
-        folders = hosts.on_leader(lambda: establish(job))
-        run = Description.read(job.folder, RUN_FILE)
-        datasets = Datasets(folders, run.config)
-        hosts.agree(datasets.identify())
-        _train(job, run, datasets, mesh)
+        while True:
+            try:
+                return _train(job, mesh)
+            except Unreadable as error:  # Among several hosts, the others may be past this point.
+                if not (hosts.is_alone() and set_aside(error, job.folder)):
+                    raise
 
 
 def _require_data(job: Job) -> None:
@@ -96,7 +105,11 @@ def _require_shared(folder: files.Path) -> None:
     hosts.on_leader(mark.unlink)
 
 
-def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
+def _train(job: Job, mesh: Mesh) -> None:
+    folders = hosts.on_leader(lambda: establish(job))
+    run = Description.read(job.folder, RUN_FILE)
+    datasets = Datasets(folders, run.config)
+    hosts.agree(datasets.identify())
     config, device = run.config, mesh.devices.flat[0]
     task = TASKS[config.task](config, run.tokenizer.size, run.facts, choose_kernels(config, device))
     trainer = Trainer(task, datasets.batches(task), mesh)
@@ -104,6 +117,8 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     best_by = task.best_by  # A name that the task lacks is refused now, not at a validation.
     if (config.train.best_by or config.train.patience) and not validate:
         raise UserError("train.best_by and train.patience need validation data. Give --valid.")
+    if config.optimizer.schedule == "adjust" and not validate:
+        raise UserError("the schedule adjust follows the validations, and so needs --valid.")
     latest = kept[-1] if kept else None
     steps = range(latest.step if latest else 0, trainer.steps)
     stalled = trainer.has_stalled(steps.start, best_step(kept))
@@ -124,7 +139,7 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
         stop = stack.enter_context(StopRequest())
         clock = stack.enter_context(profiling(job.folder, steps, job.profile and hosts.is_leader()))
         with clock.timing("starting"), trainer.compiling():
-            state = _first_state(trainer, latest, job.init)
+            state = _first_state(trainer, latest, job)
         log = MetricsLog(job.folder, steps.start) if hosts.is_leader() else None
         if log:
             stack.callback(log.close)
@@ -140,12 +155,15 @@ def _train(job: Job, run: Description, datasets: Datasets, mesh: Mesh) -> None:
     console.say(f"finished {last:,} updates{best}; saved in {job.folder}")
 
 
-def _first_state(trainer: Trainer, latest: Checkpoint | None, init: str | None) -> State:
-    placed = trainer.placed
+def _first_state(trainer: Trainer, latest: Checkpoint | None, job: Job) -> State:
+    placed, init = trainer.placed, job.init
+    if init and job.keeps_moments and not latest:
+        latest = list_checkpoints(files.resolve(init))[-1]
     if latest:
-        return State(*(latest.restore(part, getattr(placed, part)) for part in State._fields))
+        return restored(latest, placed)
     inherited = _inherited(trainer, init) if init else {}
-    return new_state(new_params(trainer.task, placed.params, inherited), trainer.optimizer, placed)
+    params = new_params(trainer.task, placed.params, inherited)
+    return new_state(trainer.task, params, trainer.optimizer, placed)
 
 
 def _inherited(trainer: Trainer, init: str) -> dict[str, jax.Array]:
@@ -172,8 +190,10 @@ def _inherited(trainer: Trainer, init: str) -> dict[str, jax.Array]:
 def _introduce(trainer: Trainer, datasets: Datasets, steps: range, pretrained: bool) -> None:
     task, mesh, plan = trainer.task, trainer.mesh, trainer.batches.plan
     size = f"{console.abbreviate(count(trainer.placed.params))} parameters"
-    if task.config.model.lora_rank:
-        size += f", of which {console.abbreviate(count(trainable(trainer.placed.params)))} train"
+    if (moving := count(trainable(trainer.placed.params, task.config.optimizer))) < count(
+        trainer.placed.params
+    ):
+        size += f", of which {console.abbreviate(moving)} train"
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     spread = "" if hosts.is_alone() else f" in {jax.process_count()} processes"
     shapes = ", ".join(map(str, plan.shapes))

@@ -4,18 +4,42 @@ import math
 
 from seqjax.config.schema import OptimizerConfig
 
+_STALL = 0.001
+"""A validation stalls if it improves on the best by no more than this share."""
 
-def learning_rate(optimizer: OptimizerConfig, update: int, steps: int) -> float:
-    """The rate of `update`, counted from 1, in a run of `steps` updates."""
-    peak = optimizer.learning_rate
+
+def learning_rate(optimizer: OptimizerConfig, update: int, steps: int, epoch: int = 0) -> float:
+    """The rate of `update`, counted from 1, in a run of `steps` updates. Epochs count from 0."""
+    update, steps = update + optimizer.earlier_steps, steps + optimizer.earlier_steps
+    downs = update // optimizer.step_down_every if optimizer.step_down_every else epoch
+    return optimizer.learning_rate * _share(optimizer, update, steps) * optimizer.step_down**downs
+
+
+def _share(optimizer: OptimizerConfig, update: int, steps: int) -> float:
     warmup = round(optimizer.warmup * steps if optimizer.warmup < 1 else optimizer.warmup)
     if update <= warmup:
-        return peak * update / warmup
+        return update / warmup
     if optimizer.schedule == "inverse_sqrt":
-        return peak * math.sqrt(max(warmup, 1) / update)
+        return math.sqrt(max(warmup, 1) / update)
     start = max(warmup, 1, round(steps * (1 - optimizer.decay_share)))
-    if optimizer.schedule == "constant" or update <= start:
-        return peak
-    done = (update - start) / (steps - start)
+    if optimizer.decay_steps:
+        start, steps = 0, optimizer.decay_steps
+    if optimizer.schedule in ("constant", "adjust") or update <= start:
+        return 1
+    done = min(1, (update - start) / (steps - start))
     left = 1 - done if optimizer.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return peak * (optimizer.final_rate + (1 - optimizer.final_rate) * left)
+    return optimizer.final_rate + (1 - optimizer.final_rate) * left
+
+
+def adjust(
+    optimizer: OptimizerConfig, factor: float, rank: float, best: float
+) -> tuple[float, bool]:
+    """CNTK's AutoAdjust. The rate's new factor, and whether to go back to the best checkpoint.
+
+    `rank` is that of this validation and `best` that of the best before it. Lower is better.
+    """
+    if optimizer.schedule != "adjust" or math.isinf(best):
+        return factor, False
+    has_improved = best - rank > _STALL * abs(best)  # Never so for NaN.
+    goes_on = has_improved and not (optimizer.keep_halving and factor < 1)
+    return factor if goes_on else factor / 2, not rank <= best

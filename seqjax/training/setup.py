@@ -2,22 +2,26 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from seqjax import console, files
 from seqjax.config import values
-from seqjax.config.schema import PAIRED, Config, DataConfig
+from seqjax.config.registry import TASKS
+from seqjax.config.schema import PAIRED, WRITING, Config, DataConfig
 from seqjax.config.validation import validate
 from seqjax.data.preparation import Request, learns_tokenizer, prepare, settings_of
 from seqjax.data.prepared import Prepared, open_if_prepared
+from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
 from seqjax.storage.checkpoints import list_checkpoints
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
-from seqjax.tasks import TASKS
+from seqjax.tasks.marked_text import check_marks, marked_texts, stored_texts
+from seqjax.text.checks import require_sound
+from seqjax.text.listings import listing_of
 from seqjax.text.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
 from seqjax.text.tokenizer import Tokenizer
 from seqjax.training.datasets import Datasets, Folders
@@ -31,8 +35,17 @@ _OWN_MODEL_KEYS = (
     "model.lora_alpha",
 )
 # These describe parts that are made anew if the start has none, or another.
-_PART_KEYS = ("model.decoder_layers", "model.pooling", "model.unit_vectors")
-_TOKENIZER_KEYS = ("data.tokenizer", "data.source_tokenizer", "data.vocab_size", "data.lowercase")
+_DECODER_KEYS = ("model.decoder", "model.decoder_layers", "model.coverage", "model.pointer")
+_PART_KEYS = ("model.decoder_layers", "model.pointer", "model.pooling", "model.unit_vectors")
+_MODEL_FACTS = ("classes",)  # These too fix the meaning of weights.
+TOKENIZER_KEYS = (
+    "data.tokenizer",
+    "data.source_tokenizer",
+    "data.vocab_size",
+    "data.source_vocab_size",
+    "data.min_count",
+    "data.lowercase",
+)
 _READING = (
     "encoding",
     "columns",
@@ -53,18 +66,24 @@ class Job:
     folder: files.Path
     init: str | None
     profile: bool = False
+    keeps_moments: bool = False
+    """Whether `init` is a run whose optimizer state is taken over too."""
 
 
 def establish(job: Job) -> Folders:
     """Writes what the folder lacks, and returns where the prepared data is."""
     folder = job.folder
     resuming = bool(list_checkpoints(folder))  # Without a checkpoint there is nothing to lose.
-    config, tokenizer = job.config, None
+    config, tokenizer, inherited = job.config, None, {}
     if job.init:
         # A run that resumes has its own copy of all this, and may outlive its starting model.
         start = Description.read(folder, RUN_FILE) if resuming else open_model(job.init).description
         _require_fitting(job, start)
         config, tokenizer = _inherit(job, start), start.tokenizer
+        require_sound(
+            listing_of(tokenizer), job.init, config.data.aliases or start.config.data.aliases
+        )
+        inherited = {name: fact for name, fact in start.facts.items() if name in _MODEL_FACTS}
     elif resuming and not learns_tokenizer(config.data):
         tokenizer = stored_tokenizer(folder)
     config = _as_prepared(job, config)
@@ -87,8 +106,31 @@ def establish(job: Job) -> Folders:
     inputs |= {"--init": job.init} if job.init else {}
     if resuming:
         run_folder.require_same_inputs(folder, inputs)
-    Description(config, tokenizer, datasets.facts()).write(folder, RUN_FILE, inputs=inputs)
+    splits = list(datasets.train.values())
+    facts = datasets.facts() | TASKS[config.task].model_facts(config, tokenizer, splits) | inherited
+    if not resuming:
+        check_marks(
+            _encoder_texts(job, config, datasets),
+            config.model,
+            facts,
+            tokenizer.source or tokenizer,
+        )
+    Description(config, tokenizer, facts).write(folder, RUN_FILE, inputs=inputs)
     return folders
+
+
+def _encoder_texts(job: Job, config: Config, datasets: Datasets) -> Iterator[tuple[str, str]]:
+    """From the raw files if there are any, so that a fault is reported by line."""
+    codec = TASKS[config.task].codec
+    for paths, splits in ((job.data, datasets.train), (job.valid, datasets.valid)):
+        if paths and not open_if_prepared(paths):
+            with console.quiet():
+                located = codec.locate(paths, config.data)
+            yield from marked_texts(
+                codec.read([*located.train, *located.valid], config.data, Skipped())
+            )
+        else:
+            yield from (text for split in splits.values() for text in stored_texts(split))
 
 
 def _as_prepared(job: Job, config: Config) -> Config:
@@ -114,6 +156,8 @@ def _require_fitting(job: Job, start: Description) -> None:
             f"the {theirs} kind.\n"
             "Choose another --init, or a preset that suits this one."
         )
+    if start.config.model.towers and job.config.task != start.config.task:
+        raise UserError(f"{job.init} has towers, which only {start.config.task} can use.")
     if start.tokenizer.source and job.config.task not in PAIRED:
         raise UserError(
             f"{job.init} has two vocabularies, which only {' and '.join(PAIRED)} can use."
@@ -124,9 +168,9 @@ def _inherit(job: Job, start: Description) -> Config:
     """The job's config with the architecture of the model that it starts from."""
     ours, theirs = values.as_flat(job.config), values.as_flat(start.config)
     fixed = [key for key in ours if key.startswith("model.") and key not in _OWN_MODEL_KEYS]
-    own_parts = job.chosen.intersection(_PART_KEYS) | (
-        {_PART_KEYS[0]} if start.config.task not in PAIRED else set()
-    )
+    own_parts = set(job.chosen.intersection(_PART_KEYS))
+    if start.config.task not in WRITING:
+        own_parts.update(_DECODER_KEYS)
     if start.facts.get("pooling_is_open"):
         own_parts |= {"model.pooling"}
     changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
@@ -135,7 +179,7 @@ def _inherit(job: Job, start: Description) -> Config:
         raise UserError(
             f"{key} is {theirs[key]!r} in {job.init}, and cannot become {ours[key]!r}.{hint}"
         )
-    for key in job.chosen.intersection(_TOKENIZER_KEYS):
+    for key in job.chosen.intersection(TOKENIZER_KEYS):
         raise UserError(f"{key} cannot be set with --init: the tokenizer comes from {job.init}.")
     if changed:
         console.notice(f"the architecture and the tokenizer are those of {job.init}.")

@@ -8,12 +8,13 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from seqjax.config.schema import ModelConfig
+from seqjax.config.schema import Config
 from seqjax.config.validation import divisors
 from seqjax.errors import UserError
-from seqjax.layers import lora
 from seqjax.parallel.mesh import place, replicated, shardings
+from seqjax.storage.checkpoints import Checkpoint
 from seqjax.tasks.task import Params, Task
+from seqjax.training.parts import trainable
 
 
 class State(NamedTuple):
@@ -21,22 +22,13 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-def trainable(params: Params) -> dict[str, Any]:
-    """The parameters that the optimizer moves, by dotted name: the adapters, if there are any."""
-    flat = flatten_dict(params, sep=".")
-    return {name: leaf for name, leaf in flat.items() if lora.is_adapter(name)} or flat
-
-
-def with_trainable(params: Params, moved: dict[str, Any]) -> Params:
-    return unflatten_dict(flatten_dict(params, sep=".") | moved, sep=".")
-
-
 def count(params: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-def check_heads_divide(model: ModelConfig, mesh: Mesh) -> None:
-    if model.key_heads % mesh.shape["tensor"]:
+def check_heads_divide(config: Config, mesh: Mesh) -> None:
+    model = config.model
+    if config.has_blocks and model.key_heads % mesh.shape["tensor"]:
         raise UserError(
             f"mesh.tensor ({mesh.shape['tensor']}) does not divide the {model.key_heads} key and "
             f"value heads.\nThese would: {divisors(model.key_heads)}."
@@ -45,14 +37,14 @@ def check_heads_divide(model: ModelConfig, mesh: Mesh) -> None:
 
 def placed_params(task: Task, mesh: Mesh) -> Params:
     """The parameters' shapes and shardings. Nothing is computed."""
-    check_heads_divide(task.config.model, mesh)
+    check_heads_divide(task.config, mesh)
     return place(jax.eval_shape(lambda: task.init(jax.random.key(0))), mesh)
 
 
 def placed_state(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh) -> State:
     """Each moment lies where its parameter does. Left to itself, jit would replicate them."""
     params = placed_params(task, mesh)
-    by_name = trainable(params)
+    by_name = trainable(params, task.config.optimizer)
 
     def follow_parameter(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
         param = by_name.get(getattr(path[-1], "key", ""))
@@ -83,6 +75,12 @@ def new_params(task: Task, placed: Params, inherited: dict[str, jax.Array] | Non
     return unflatten_dict(inherited | made, sep=".")
 
 
-def new_state(params: Params, optimizer: optax.GradientTransformation, placed: State) -> State:
+def new_state(
+    task: Task, params: Params, optimizer: optax.GradientTransformation, placed: State
+) -> State:
     init = jax.jit(optimizer.init, out_shardings=shardings(placed.optimizer))
-    return State(params, init(trainable(params)))
+    return State(params, init(trainable(params, task.config.optimizer)))
+
+
+def restored(checkpoint: Checkpoint, placed: State) -> State:
+    return State(*(checkpoint.restore(part, getattr(placed, part)) for part in State._fields))

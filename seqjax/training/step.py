@@ -11,7 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 from seqjax.data.loader import DeviceBatch
 from seqjax.parallel.mesh import replicated, shardings, spec
 from seqjax.tasks.task import Params, Task
-from seqjax.training.state import State, trainable, with_trainable
+from seqjax.training.parts import trainable, with_trainable
+from seqjax.training.state import State
 
 
 class Dials(NamedTuple):
@@ -46,7 +47,7 @@ def gradients(
         sums = task.losses(with_trainable(params, moving), micro_batch, key)
         return jnp.stack([sums[name] / weights[name] for name in sums]).sum()
 
-    moving = trainable(params)
+    moving = trainable(params, task.config.optimizer)
     count = len(batch["real"])
     if count == 1:
         return share(moving, jax.tree.map(lambda x: x[0], batch), key)
@@ -91,14 +92,15 @@ def build_step(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh) 
         loss, grads = compute(state.params, batch, weights, key)
         grad_norm = optax.tree.norm(grads)
 
-        moving = trainable(state.params)
+        moving, tokens = trainable(state.params, task.config.optimizer), batch["real"].sum()
         updates, moments = optimizer.update(grads, state.optimizer, moving)
-        moved = jax.tree.map(lambda p, u: p + dials.learning_rate * u, moving, updates)
+        rate = dials.learning_rate * (tokens if task.config.optimizer.per_token else 1)
+        moved = jax.tree.map(lambda p, u: p + rate * u, moving, updates)
 
         # An id outside its table gives a NaN loss with a finite gradient, so both are checked.
         applied = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         moved, moments = optax.tree.where(applied, (moved, moments), (moving, state.optimizer))
-        outcome = Outcome(loss, grad_norm, batch["real"].sum(), applied)
+        outcome = Outcome(loss, grad_norm, tokens, applied)
         return State(with_trainable(state.params, moved), moments), outcome
 
     return step

@@ -5,10 +5,10 @@ import gzip
 import pytest
 
 import seqjax
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import DataConfig
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
-from seqjax.tasks import TASKS
 from tests.data.samples import read_saved
 
 DE_EN = {"source_lang": "de", "target_lang": "en"}

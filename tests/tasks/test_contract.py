@@ -1,4 +1,4 @@
-"""What every task must do on the one trainer. The language model's own tests cover the same."""
+"""What every task and every model option must do on the one trainer."""
 
 import json
 import shutil
@@ -8,26 +8,49 @@ import types
 import pytest
 
 import seqjax
-from seqjax.tasks import TASKS
-from tests.examples import SMALL, write_lines, write_task
+from seqjax.config.registry import TASKS
+from tests.examples import SMALL, TOWERS, write_lines, write_task
 from tests.support import assert_same_run, before_update, ends, flags, logged
 
 INPUTS = ["rot hund", "", "klein katze und blau"]
+WORDS = {"data.tokenizer": "word", "batch.tokens": 96}
+CASES = {task: {"task": task} for task in TASKS} | {
+    # The GPT has tests of its own for all this. Options share a case, as each takes long.
+    "lm": {"model.decoder": "lstm", "model.classes": 3, "batch.layout": "bucketed"}
+    | {"optimizer.name": "sgd", "optimizer.per_token": True, "optimizer.schedule": "adjust"}
+    | WORDS
+    | {"batch.tokens": 48},
+    "seq2seq": {"task": "seq2seq", "batch.buckets": 2, "model.pointer": True}
+    | {"model.experts": 4, "model.experts_per_token": 2, "loss.balance": 0.01}
+    | {"loss.focal_gamma": 1, "optimizer.step_down": 0.5},
+    "tag-text": {"task": "tag-text", "optimizer.rate_factors": "source_embeddings:0,output:2"},
+    "retrieval": {"task": "retrieval", "loss.in_batch": 4, "batch.tokens": 48} | TOWERS,
+    "lstm": {"task": "seq2seq", "model.encoder": "lstm", "model.decoder": "lstm"}
+    | {"model.coverage": True, "model.segments": 2, "model.tag_embeddings": True}
+    | {"optimizer.name": "rmsprop", "optimizer.clip_value": 0.01}
+    | WORDS,
+}
 
 
-@pytest.fixture(scope="module", params=sorted(set(TASKS) - {"lm"}))
+@pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     """20 updates on one device, through more than an epoch."""
-    task, folder = request.param, tmp_path_factory.mktemp(request.param)
+    settings = SMALL | {"optimizer.learning_rate": 3e-3, "batch.buckets": 1} | CASES[request.param]
+    task, folder = settings.get("task", "lm"), tmp_path_factory.mktemp(request.param)
     data, valid = write_task(task, folder / "train"), write_task(task, folder / "valid", 5, seed=1)
-    settings = SMALL | {"task": task, "optimizer.learning_rate": 3e-3, "train.steps": 20}
-    settings["batch.buckets"] = 2 if task == "seq2seq" else 1  # Each shape is compiled many times.
+    if settings.get("model.tag_embeddings"):
+        sources = data / "qa.SRC.snt"
+        sources.write_text(
+            sources.read_text().replace("rot", "<C> rot </C>").replace(" und ", " [SEP] ", 1)
+        )
 
     def train(out, **changes):
         seqjax.train(settings | changes, data=data, valid=valid, out=out)
         return out
 
-    inputs = [f"{text}\tund" if text and task == "similarity" else text for text in INPUTS]
+    inputs = [
+        f"{text}\tund" if text and task in ("similarity", "retrieval") else text for text in INPUTS
+    ]
     return types.SimpleNamespace(
         task=task,
         data=data,
@@ -103,5 +126,6 @@ def test_it_can_be_planned_without_data(case, cli, empty_config):
 
 
 def test_data_of_one_task_is_refused_by_another(case, tmp_path):
-    with pytest.raises(seqjax.UserError, match=f"prepared for the task {case.task}, not lm"):
-        seqjax.train(SMALL, data=case.run / "data", out=tmp_path / "run")
+    other = "label" if case.task == "lm" else "lm"
+    with pytest.raises(seqjax.UserError, match=f"prepared for the task {case.task}, not {other}"):
+        seqjax.train(SMALL | {"task": other}, data=case.run / "data", out=tmp_path / "run")

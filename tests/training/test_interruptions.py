@@ -9,6 +9,8 @@ from tests.support import TINY, assert_same_run, flags, kept_steps, lines_in, st
 
 # The corpus has about ten batches, so every stop and resume crosses the end of an epoch.
 SETTINGS = TINY | {"model.dropout": 0.1, "train.steps": 300, "train.checkpoint_every": 30}
+# One tensor of 256 KiB, which no file under the size limit below can hold, however Orbax packs it.
+SETTINGS["model.mlp_width"] = 1024
 
 
 @pytest.fixture(scope="module")

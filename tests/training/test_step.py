@@ -53,7 +53,10 @@ def test_a_non_finite_update_changes_nothing_and_the_next_one_works():
     trainer = make_trainer({"batch.accumulate": 2})
     trainer.compile(trainer.batches.plan.shapes[0])
     state = new_state(
-        new_params(trainer.task, trainer.placed.params), trainer.optimizer, trainer.placed
+        trainer.task,
+        new_params(trainer.task, trainer.placed.params),
+        trainer.optimizer,
+        trainer.placed,
     )
     with load(trainer.batches, range(1), trainer.layout) as batches:
         (good,) = batches
@@ -77,7 +80,10 @@ def test_parameters_and_moments_are_sharded_alike(use_devices, optimizer):
     use_devices(8)
     trainer = make_trainer({"mesh.fsdp": 2, "mesh.tensor": 2, "optimizer.name": optimizer})
     state = new_state(
-        new_params(trainer.task, trainer.placed.params), trainer.optimizer, trainer.placed
+        trainer.task,
+        new_params(trainer.task, trainer.placed.params),
+        trainer.optimizer,
+        trainer.placed,
     )
     matrices = [x for x in jax.tree.leaves(state) if x.shape == (2, 32, 128)]
     assert len(matrices) == {"adamw": 3, "muon": 2}[optimizer]

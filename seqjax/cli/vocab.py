@@ -1,0 +1,152 @@
+"""Build, check or list a vocabulary, or carry a model over to another."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+from seqjax import console
+from seqjax.cli.options import add_paths, add_reading, overrides_of
+from seqjax.errors import SeqjaxError, UserError
+
+if TYPE_CHECKING:
+    from seqjax.config.schema import DataConfig
+
+_SPEC = "a vocabulary file, a tokenizer.json, a SentencePiece .model or a MODEL"
+_ALIASES = "ids that several tokens share on purpose, such as 12,40-59; or all"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    build = actions.add_parser("build", help="learn a vocabulary from text")
+    build.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or archives")
+    build.add_argument("--out", required=True, metavar="DIR", help="the folder to write it in")
+    build.add_argument(
+        "--tokenizer",
+        choices=("sentencepiece", "word", "subtoken"),
+        help="default: sentencepiece, or word with --classes",
+    )
+    build.add_argument("--vocab-size", type=int, metavar="N", help="default: 32768")
+    build.add_argument("--min-count", type=int, metavar="N", help="of a word or a subtoken")
+    build.add_argument("--classes", type=int, metavar="N", help="write CNTK's three files")
+    add_reading(build)
+
+    check = actions.add_parser("check", help="report its faults; the exit status is 1 if any")
+    check.add_argument("spec", metavar="SPEC", help=_SPEC)
+    table = check.add_mutually_exclusive_group()
+    table.add_argument("--model", metavar="MODEL", help="the model that is to use it")
+    table.add_argument("--rows", type=int, metavar="N", help="or the size of that model's table")
+    check.add_argument(
+        "--reserved",
+        action="append",
+        metavar="NAME=ID",
+        help="an id that the model keeps for itself",
+    )
+    add_paths(check, "--sample", "text to encode and decode")
+    check.add_argument("--aliases", default="", metavar="IDS", help=_ALIASES)
+    check.add_argument("--renumber", metavar="NEW", help="write a sound copy to this file")
+    add_reading(check)
+
+    dump = actions.add_parser("dump", help="print each token, a tab and its id")
+    dump.add_argument("spec", metavar="SPEC", help=_SPEC)
+    dump.add_argument("--source", action="store_true", help="of a model's source side")
+    dump.add_argument(
+        "--json", action="store_true", help="print one JSON object, with exact tokens"
+    )
+
+    carry = actions.add_parser("carry", help="export a model with another vocabulary")
+    carry.add_argument("model", metavar="MODEL")
+    carry.add_argument("--tokenizer", metavar="SPEC", help=_SPEC)
+    carry.add_argument("--source-tokenizer", metavar="SPEC", help="for a model with two")
+    carry.add_argument("--aliases", default="", metavar="IDS", help=_ALIASES)
+    carry.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+
+
+def run(options: argparse.Namespace) -> None:
+    {"build": _build, "check": _check, "dump": _dump, "carry": _carry}[options.action](options)
+
+
+def _reading(options: argparse.Namespace, **settings: object) -> "DataConfig":
+    from seqjax.config.loading import load_config
+    from seqjax.config.validation import validate_data
+
+    chosen = overrides_of(options) | {f"data.{k}": v for k, v in settings.items() if v is not None}
+    data = load_config({}, chosen).data
+    validate_data(data, chosen, has_valid=False)
+    return data
+
+
+def _build(options: argparse.Namespace) -> None:
+    from seqjax import files
+    from seqjax.vocabulary.building import build
+
+    kind = options.tokenizer or ("sentencepiece" if options.classes is None else "word")
+    if options.classes is not None and (options.classes < 1 or kind != "word"):
+        raise UserError("--classes takes a number from 1, and is for --tokenizer word.")
+    if kind == "subtoken" and options.vocab_size and (options.min_count or 0) > 1:
+        raise UserError(
+            "for subtokens, --vocab-size and --min-count each decide the size. Give one."
+        )
+    data = _reading(
+        options,
+        tokenizer=kind,
+        vocab_size=options.vocab_size,
+        min_count=options.min_count,
+        line_documents=kind != "sentencepiece",
+    )
+    out = files.resolve(options.out)
+    for path in build(files.as_list(options.inputs), out, data, options.classes or 0):
+        console.result(str(path))
+
+
+def _check(options: argparse.Namespace) -> None:
+    from seqjax import files
+    from seqjax.text.renumbering import renumbered
+    from seqjax.vocabulary.building import read_records, write_new
+    from seqjax.vocabulary.inspection import check, open_listing
+
+    pairs = [item.partition("=")[::2] for item in options.reserved or ()]
+    if not all(name and number.isdecimal() for name, number in pairs):
+        raise UserError("--reserved takes a name and an id, as in start=255.")
+    reserved, data = {name: int(n) for name, n in pairs}, _reading(options, line_documents=True)
+    sample = read_records(files.as_list(options.sample), data) if options.sample else None
+    report = check(options.spec, options.aliases, reserved, options.rows, options.model, sample)
+    faults = [f"fault: {fault}".replace("FILE", options.spec) for fault in report.faults]
+    console.result("\n".join([*report.findings, *(faults or ["no faults"])]))
+    if options.renumber:
+        listing, path = open_listing(options.spec), files.resolve(options.renumber)
+        content, size = renumbered(listing, reserved)
+        if (path.suffix.lower() == ".json") != bool(listing.payload):
+            raise UserError("--renumber must end in .json for a tokenizer.json, and only then.")
+        write_new({path: content})
+        console.result(f"wrote {path}, which needs a model with {size:,} rows")
+    if faults:
+        raise SeqjaxError(f"{options.spec} has {len(faults)} kind(s) of fault.")
+
+
+def _dump(options: argparse.Namespace) -> None:
+    from seqjax.text.loading import open_tokenizer
+    from seqjax.vocabulary.inspection import open_listing
+
+    source = open_tokenizer(options.spec).source if options.source else None
+    entries = source.vocabulary().items() if source else open_listing(options.spec).entries
+    ordered = sorted(entries, key=lambda entry: entry[1])
+    escapes = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
+    lines = (f"{token.translate(escapes)}\t{token_id}" for token, token_id in ordered)
+    console.result(json.dumps(dict(ordered)) if options.json else "\n".join(lines))
+
+
+def _carry(options: argparse.Namespace) -> None:
+    from seqjax import files
+    from seqjax.text.loading import open_tokenizer
+
+    specs = options.tokenizer, options.source_tokenizer
+    if not any(specs):
+        raise UserError("give the new vocabulary with --tokenizer or --source-tokenizer.")
+    target, source = (open_tokenizer(spec, options.aliases) if spec else None for spec in specs)
+
+    from seqjax.evaluation.runtime import open_runtime
+    from seqjax.vocabulary.carrying import carry
+
+    carry(open_runtime(options.model, {}), target, source, out := files.resolve(options.out))
+    console.say(f"exported {options.model} to {out}")

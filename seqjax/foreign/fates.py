@@ -1,0 +1,137 @@
+"""A table that gives each of another tool's options a fate, and a file's values read against it."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from seqjax import console
+from seqjax.errors import UserError, suggest
+
+HONOURED, NO_EFFECT, REFUSED = "honoured", "no effect", "refused"
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class Option(NamedTuple):
+    fate: str
+    note: str
+    """What it becomes, or why it does not."""
+    default: Any = None
+    """It also gives the type. A refused option may be given with this value."""
+    key: str = ""
+    """The config key that takes its value as it is."""
+    values: Mapping[str, Any] | None = None
+    """Its choices, each with what it stands for."""
+    older: tuple[str, ...] = ()
+    """Its other names."""
+
+
+def sets(key: str, default: Any, values: Mapping[str, Any] | None = None, note: str = "") -> Option:
+    return Option(HONOURED, f"`{key}`" + f"; {note}" * bool(note), default, key, values)
+
+
+def honoured(
+    note: str, default: Any, values: Mapping[str, Any] | None = None, older: tuple[str, ...] = ()
+) -> Option:
+    return Option(HONOURED, note, default, "", values, older)
+
+
+def no_effect(reason: str, *names: str) -> dict[str, Option]:
+    return dict.fromkeys(names, Option(NO_EFFECT, reason))
+
+
+def refused(reason: str, unless: Any) -> Option:
+    return Option(REFUSED, reason, unless)
+
+
+class Given:
+    """The options that a user gave. It notes which are read, so that it can report the rest."""
+
+    def __init__(self, table: Mapping[str, Option], values: Mapping[str, Any], origin: str):
+        self.table, self.origin = table, origin
+        self._values: dict[str, Any] = {}
+        self._read: set[str] = set()
+        for written, value in values.items():
+            if not (name := name_in(table, written)):
+                console.notice(f"{origin}: {unknown(table, written)}")
+            elif value is not None:
+                self._values[name] = value
+        for name in self._values:
+            if table[name].fate == REFUSED and self[name] != table[name].default:
+                raise self.error(f"{name} cannot be used: {table[name].note}.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __getitem__(self, name: str) -> Any:
+        """Its value or its default, or what that choice stands for."""
+        self._read.add(name)
+        option = self.table[name]
+        value = self._values.get(name, option.default)
+        if option.values:
+            choices = {choice.lower(): meaning for choice, meaning in option.values.items()}
+            if str(value).lower() not in choices:
+                raise self.error(
+                    f'{name} cannot be "{value}". {suggest(str(value), option.values)}'
+                )
+            return choices[str(value).lower()]
+        try:
+            return _converted(value, type(option.default))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            kind = _KINDS.get(type(option.default), "a list")
+            shown = json.dumps(value, default=str)[:60]
+            raise self.error(f"{name} must be {kind}, but is {shown}.") from None
+
+    def error(self, message: str) -> UserError:
+        return UserError(f"{self.origin}: {message}")
+
+    def report_unread(self, purpose: str) -> None:
+        """One notice, with a line for each reason."""
+        reasons: dict[str, list[str]] = {}
+        for name in (name for name in self._values if name not in self._read):
+            option = self.table[name]
+            reason = option.note if option.fate == NO_EFFECT else f"not used by {purpose}"
+            reasons.setdefault(reason.replace("`", ""), []).append(name)
+        if reasons:
+            lines = (f"\n  {', '.join(names)}: {reason}" for reason, names in reasons.items())
+            console.notice(f"these options of {self.origin} have no effect here:{''.join(lines)}")
+
+
+def name_in(table: Mapping[str, Option], written: str) -> str | None:
+    """The table's name for an option, in any letter case or under an older name."""
+    for name, option in table.items():
+        if written.lower() in map(str.lower, (name, *option.older)):
+            return name
+    return None
+
+
+def unknown(table: Mapping[str, Option], written: str) -> str:
+    nearest = suggest(written, table, always_nearest=True)
+    return f'the option "{written}" is unknown, and has no effect. {nearest}'
+
+
+def _converted(value: Any, kind: type) -> Any:
+    """A command line gives every value as text."""
+    if kind is bool:
+        return {"true": True, "false": False}[str(value).lower()]
+    if kind is list or isinstance(value, list | dict | bool):
+        if kind is not list or not isinstance(value, list):
+            raise TypeError
+        return value
+    if kind is str:
+        return str(value)
+    if not math.isfinite(number := float(value)) or kind(number) != number:
+        raise ValueError
+    return kind(number)
+
+
+def as_markdown(table: Mapping[str, Option]) -> str:
+    """For the manual. Neighbours with one fate and one note share a row."""
+    rows: dict[tuple[str, str], list[str]] = {}
+    for name, option in table.items():
+        choices = f" ({', '.join(option.values)})" if option.values else ""
+        names = " or ".join(f"`{each}`" for each in (name, *option.older))
+        rows.setdefault((option.fate, option.note), []).append(names + choices)
+    lines = (f"| {', '.join(names)} | {fate} | {note} |" for (fate, note), names in rows.items())
+    return "\n".join(["| Option | Fate | Here |", "|---|---|---|", *lines])

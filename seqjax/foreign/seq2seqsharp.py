@@ -1,0 +1,134 @@
+"""A Seq2SeqSharp JSON file or command line, as a run or as other seqjax commands."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from seqjax import console, files
+from seqjax.errors import UserError
+from seqjax.foreign.fates import Given, name_in, unknown
+from seqjax.foreign.project import Project, checked, find, read_text
+from seqjax.foreign.seq2seqsharp_options import OPTIONS
+from seqjax.foreign.seq2seqsharp_settings import settings_of, task_of
+
+_LACKING = {"VQModel": "weights are not quantised", "DPO": "there is no preference training"}
+_PREDICTING = {
+    "OutputPromptFile": "--prefixes",
+    "SrcSentencePieceModelPath": "--input-pieces",
+    "TgtSentencePieceModelPath": "--output-pieces",
+}
+
+
+def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
+    named = {}
+    for written, value in flags.items():
+        if not (name := name_in(OPTIONS, written)):
+            raise UserError(unknown(OPTIONS, written))
+        named[name] = value
+    file = file or find(named.get("ConfigFilePath", ""), "")
+    given = Given(OPTIONS, (_read(file) if file else {}) | named, file or "the command line")
+    given["ConfigFilePath"]
+    if (purpose := given["Task"]) in _LACKING:
+        raise given.error(f"the Task {purpose} cannot be run: {_LACKING[purpose]}.")
+
+    model = asked.out or find(given["ModelFilePath"], file)
+    if os.path.isfile(model):
+        raise UserError(
+            f"{model} is a file. Seq2SeqSharp's binary models are not read, and a seqjax model is "
+            "a folder.\nTrain anew, with another ModelFilePath or --out."
+        )
+    if purpose != "Train":
+        overrides = [f"--config.{key}={value}" for key, value in asked.overrides.items()]
+        commands = _commands(given, purpose, file, model, asked)
+        return asked._replace(commands=[[*command, *overrides] for command in commands])
+
+    task = task_of(given, file, asked)
+    budget = asked.overrides.get("batch.tokens")
+    settings = checked(given, settings_of(given, task, file, budget))
+    data = asked.data or _paths(given, "TrainCorpusPath", file)
+    valid = asked.valid or _paths(given, "ValidCorpusPaths", file)
+    if asked.data and valid and not asked.valid and not any(map(os.path.exists, valid)):
+        console.notice(f"ValidCorpusPaths ({valid[0]}) does not exist, so a slice is held out.")
+        valid = []
+    if task == "lm":
+        data, valid = (_in_language(paths, given["TgtLang"]) for paths in (data, valid))
+    given.report_unread(f"this run, whose task is {task}")
+    return asked._replace(config=settings, data=data, valid=valid, out=model)
+
+
+def _read(file: str) -> dict[str, Any]:
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, value in pairs:
+            if dict(pairs)[name] != value:
+                raise UserError(f"{file} gives {name} twice, with different values. Keep one.")
+        return dict(pairs)
+
+    try:
+        values = json.loads(read_text(file), object_pairs_hook=once)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}, line {error.lineno}, column {error.colno}: this is not valid JSON "
+            f"({error.msg}).\nJSON has no comments or trailing commas, and writes \\ as \\\\."
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{file} cannot be read as JSON: {error}") from None
+    if not isinstance(values, dict) or not any(name_in(OPTIONS, name) for name in values):
+        raise UserError(f"{file} holds no Seq2SeqSharp option. seqjax's own configs are .py files.")
+    return values
+
+
+def _paths(given: Given, name: str, file: str) -> list[str]:
+    return [find(path.strip(), file) for path in given[name].split(";") if path.strip()]
+
+
+def _in_language(paths: Sequence[str], language: str) -> list[str]:
+    """A GPT reads one side of a corpus folder, if the folder has that side."""
+    found = []
+    for path in paths:
+        names = files.visible_names(files.Path(path)) if os.path.isdir(path) else []
+        own = [name for name in names if name.lower().endswith(f".{language}.snt".lower())]
+        found += [os.path.join(path, name) for name in own] or [path]
+    return found
+
+
+def _commands(
+    given: Given, purpose: str, file: str, model: str, asked: Project
+) -> Iterator[list[str]]:
+    def flags(names: Mapping[str, str]) -> list[str]:
+        return [f"{flag}={find(given[name], file)}" for name, flag in names.items() if given[name]]
+
+    writes = "DecoderType" in given and given["DecoderType"]
+    beam = given["BeamSearchSize"]
+    search = [f"--beam={beam}", *["--length-penalty=0"] * (beam > 1)] if writes else []
+    if purpose == "Valid":
+        if not (data := asked.valid or asked.data or _paths(given, "ValidCorpusPaths", file)):
+            raise given.error("the Task Valid needs ValidCorpusPaths.")
+        if writes == "gpt":
+            data, search = _in_language(data, given["TgtLang"]), []
+        yield ["eval", model, "--data", *data, *search]
+    elif purpose == "DumpVocab":
+        if writes not in (False, None, "gpt") and not given["SharedEmbeddings"]:
+            yield ["vocab", "dump", model, "--source"]
+        yield ["vocab", "dump", model]
+    elif purpose == "UpdateVocab":
+        sides = {"TgtVocab" if writes else "SrcVocab": "--tokenizer"}
+        if writes not in (False, None, "gpt") and not given["SharedEmbeddings"]:
+            sides["SrcVocab"] = "--source-tokenizer"
+        yield ["vocab", "carry", model, *flags(sides), f"--out={model}.updated"]
+    else:
+        if not given["InputTestFile"]:
+            raise given.error(f"the Task {purpose} needs InputTestFile.")
+        if writes and given["DecodingStrategy"] and given["DecodingTopP"]:
+            temperature, share = given["DecodingTemperature"], given["DecodingTopP"]
+            search = [f"--temperature={temperature}", f"--top-p={share}"]
+        if writes == "gpt":
+            search.append(f"--max-new-tokens={given['MaxTgtSentLength']}")
+        elif purpose == "Alignment" and given["OutputPromptFile"]:
+            search = ["--beam=1", "--max-new-tokens=0"]
+        predict = ["predict", model, *flags({"InputTestFile": "--input"} | _PREDICTING), *search]
+        if purpose == "Test":
+            yield [*predict, *flags({"OutputFile": "--output"})]
+        if purpose == "Alignment" or given["OutputAlignmentsFile"]:
+            output = "OutputAlignmentsFile" if given["OutputAlignmentsFile"] else "OutputFile"
+            yield [*predict, "--alignments", *flags({output: "--output"})]

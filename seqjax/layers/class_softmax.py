@@ -1,0 +1,94 @@
+"""The class-factored softmax: P(token) = P(its class) × P(token, among those of its class).
+
+Frequent tokens have small classes. So that every product has one shape, neighbouring classes share
+a block of the output table, as wide as the largest class. A target meets its own block alone.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.layers.heads import Softmax, Tables
+from seqjax.ops import cross_entropy, grouped
+from seqjax.ops.cross_entropy import Objective
+from seqjax.ops.products import product
+from seqjax.parallel.mesh import spec
+
+_TILES_PER_BLOCK = 1
+
+
+class _Blocks(NamedTuple):
+    tokens: np.ndarray
+    """[blocks, size]: the token in each place."""
+    classes: np.ndarray
+    """[blocks, size]: its class, or -1 for an empty place."""
+    places: np.ndarray
+    """[vocabulary]: each token's place, counted through all blocks."""
+
+
+@functools.lru_cache(maxsize=4)
+def _blocks(class_of: tuple[int, ...]) -> _Blocks:
+    sizes = np.bincount(class_of)
+    size, starts, used = sizes.max(), np.zeros_like(sizes), 0
+    for number, members in enumerate(sizes):
+        starts[number] = used + (-used % size if used % size + members > size else 0)
+        used = starts[number] + members
+    by_class = np.argsort(class_of, kind="stable")
+    places = np.empty(len(class_of), np.int32)
+    places[by_class] = np.arange(len(class_of)) + (starts - sizes.cumsum() + sizes).repeat(sizes)
+    tokens, classes = np.zeros(used + -used % size, np.int32), np.full(used + -used % size, -1)
+    tokens[places], classes[places] = np.arange(len(class_of)), class_of
+    return _Blocks(tokens.reshape(-1, size), classes.reshape(-1, size), places)
+
+
+@dataclass(frozen=True)
+class ClassSoftmax(Softmax):
+    """Its tables are the tokens' and the classes'."""
+
+    class_of: tuple[int, ...]
+
+    def logits(self, tables: Tables, hidden: jax.Array, training: bool = False) -> jax.Array:
+        scores = super().logits(tables, hidden, training)
+        own, classes = scores[..., : self.vocab_size].T, np.array(self.class_of)
+        own -= jax.ops.segment_max(own, classes, len(tables[1]))[classes]
+        own -= jnp.log(jax.ops.segment_sum(jnp.exp(own), classes, len(tables[1])))[classes]
+        whole = own.T + self._class_scores(tables[1], hidden)[..., classes]
+        return scores.at[..., : self.vocab_size].set(whole)
+
+    def summed_loss(
+        self,
+        tables: Tables,
+        hidden: jax.Array,
+        targets: jax.Array,
+        weights: jax.Array,
+        aim: Objective,
+    ) -> jax.Array:
+        classes = jnp.asarray(np.array(self.class_of))[targets]
+        chosen = jnp.take_along_axis(self._class_scores(tables[1], hidden), classes[..., None], -1)
+        within = grouped.on_own_rows(self._within_class, (hidden, targets), tables[0], spec())
+        return -((chosen[..., 0] + within) * weights).sum()
+
+    def _class_scores(self, table: jax.Array, hidden: jax.Array) -> jax.Array:
+        """Log-probabilities [batch, length, classes]. An empty class takes no probability."""
+        scores = cross_entropy.logits(hidden, table, len(table), self.kernels, training=True)
+        is_used = np.bincount(self.class_of, minlength=len(table)) > 0
+        return jax.nn.log_softmax(jnp.where(is_used, scores, -jnp.inf))
+
+    def _within_class(self, rows: tuple[jax.Array, jax.Array], table: jax.Array) -> jax.Array:
+        """The log-probability [batch, length] of each target, given its class."""
+        (hidden, targets), blocks = rows, _blocks(self.class_of)
+        block, place = jnp.divmod(
+            jnp.asarray(blocks.places)[targets.ravel()], blocks.tokens.shape[1]
+        )
+        tiles = grouped.tile(block, len(blocks.tokens), _TILES_PER_BLOCK)
+        inputs = tiles.spread(hidden.reshape(-1, hidden.shape[-1]))
+        members = table[jnp.asarray(blocks.tokens)[tiles.groups]]
+        scores = tiles.collect(product("nti,noi->nto", inputs, members, self.kernels))
+        classes = jnp.asarray(blocks.classes)
+        is_rival = classes[block] == classes[block, place][:, None]
+        scores = jnp.where(is_rival, scores.astype(jnp.float32), -jnp.inf)
+        return cross_entropy.target_scores(scores, place)[0].reshape(targets.shape)

@@ -1,0 +1,101 @@
+"""Recurrent layers. What does not depend on the state is computed for all tokens at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.layers.basic import Dense, Layer
+from seqjax.ops.products import product
+
+State = tuple[jax.Array, ...]
+"""Arrays [rows, ...], of which the first is the output."""
+
+
+class Cell(NamedTuple):
+    gates: int
+    start: tuple[float, ...]
+    """The first value of each array of the state."""
+    update: Callable[[jax.Array, State], State]
+    """From the gates' inputs [..., gates × size] and a state to the next."""
+
+    def first_state(self, *shape: int) -> State:
+        return tuple(jnp.full(shape, value, jnp.float32) for value in self.start)
+
+
+def _lstm(gates: jax.Array, state: State) -> State:
+    enter, forget, candidate, leave = jnp.split(gates, 4, -1)
+    # The 1 makes a new cell keep most of what it holds.
+    cell = jax.nn.sigmoid(forget + 1) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell), cell
+
+
+LSTM = Cell(4, (0.0, 0.0), _lstm)
+SIGMOID = Cell(1, (0.1,), lambda gates, _: (jax.nn.sigmoid(gates),))
+
+
+class Matrix(Layer):
+    """A projection as a plain function, for use inside a loop over tokens."""
+
+    inputs: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self) -> Callable[[jax.Array], jax.Array]:
+        deviation, kernels = self.deviation(self.inputs, self.outputs, False), self.kernels
+        kernel = self.normal("kernel", deviation, width=self.inputs, features=self.outputs)
+        return lambda x: product("ti,io->to", x, kernel, kernels).astype(jnp.float32)
+
+
+def over_tokens(
+    step: Callable[[Any, jax.Array], tuple[Any, Any]],
+    state: Any,
+    inputs: jax.Array,
+    real: jax.Array | None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Scans along inputs [rows, length, ...]. A row's state stands still past its `real` tokens."""
+
+    def one_token(state: Any, at: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+        new, outputs = step(state, at[0])
+        if real is not None:
+            moves = at[1] < real
+            new = jax.tree.map(lambda a, b: jnp.where(moves, a.T, b.T).T, new, state)
+        return new, outputs
+
+    tokens = inputs.swapaxes(0, 1), jnp.arange(inputs.shape[1])
+    state, outputs = jax.lax.scan(one_token, state, tokens, reverse=reverse)
+    return state, jax.tree.map(lambda x: x.swapaxes(0, 1), outputs)
+
+
+class Recurrent(Layer):
+    cell: Cell
+    reverse: bool = False
+    projects: bool = True
+    """Whether the input goes through a matrix. A token table can be that matrix."""
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, real: jax.Array | None = None, state: State | None = None
+    ) -> tuple[jax.Array, State]:
+        """[rows, length, inputs] to [rows, length, width], and the last state."""
+        cell, width = self.cell, self.model.width
+        if self.projects:
+            x = self.child(Dense, "input", cell.gates * width, ("width", "features"))(x)
+        recur = self.child(Matrix, "recurrence", width, cell.gates * width)()
+
+        def step(state: State, gates: jax.Array) -> tuple[State, jax.Array]:
+            state = cell.update(gates + recur(state[0]), state)
+            return state, state[0]
+
+        state = state or cell.first_state(len(x), width)
+        state, outputs = over_tokens(step, state, x, real, self.reverse)
+        return outputs, state
+
+
+def recurrent_flops(owner: Layer, cell: Cell) -> float:
+    """Per token and direction, forward and backward."""
+    model = owner.model
+    return 6 * cell.gates * model.width * (model.table_width + (2 * model.layers - 1) * model.width)

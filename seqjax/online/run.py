@@ -1,0 +1,158 @@
+"""Each pass is a run of one epoch in OUT/DAY/PASS, which starts where the pass before it ended.
+
+A pass counts as done only when online.json lists it. Until then the same command takes it up again:
+its run resumes, and its dumps and its export are written anew.
+"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from jax.experimental import multihost_utils
+
+from seqjax import console, files
+from seqjax.config import lists, values
+from seqjax.config.schema import OnlineConfig
+from seqjax.errors import UserError
+from seqjax.evaluation.exams import Syllabus, open_exam
+from seqjax.evaluation.runtime import Runtime
+from seqjax.online import dumps
+from seqjax.online.arrival import await_pass, contents
+from seqjax.parallel import hosts
+from seqjax.parallel.devices import start_devices
+from seqjax.storage import passes
+from seqjax.storage.checkpoints import list_checkpoints
+from seqjax.storage.metrics_log import to_json
+from seqjax.storage.models import open_checkpoint
+from seqjax.storage.run_folder import read_config
+from seqjax.tasks.retrieval_towers import DOCUMENT, QUERY
+from seqjax.training.run import train
+from seqjax.training.setup import TOKENIZER_KEYS, Job
+
+_ONCE = {"train.steps": 0, "train.epochs": 1, "train.min_steps": 0, "data.valid_fraction": 0}
+
+
+def train_passes(job: Job) -> None:
+    _check(job)
+    start_devices()
+    online, folder = job.config.online, job.folder
+    with contextlib.ExitStack() as held, hosts.failing_together():
+        if hosts.is_leader():
+            passes.read_passes(folder)  # Before the lock marks a folder that is not ours.
+            held.enter_context(files.locked(folder, "train"))
+            passes.write_passes(folder, passes.read_passes(folder))
+        done = hosts.on_leader(lambda: passes.read_passes(folder))
+        for name in _names(online):
+            if name in done:
+                continue
+            if last := passes.last_trained(done):
+                hosts.on_leader(lambda last=last: _report_growth(job, last, done[last]))  # type: ignore[misc]
+            done[name] = _take_pass(job, name, last)
+            hosts.on_leader(lambda: passes.write_passes(folder, done))
+        if not (last := passes.last_trained(done)):
+            raise UserError(f"{job.data[0]} holds no pass of the days {online.days}.")
+        hosts.on_leader(lambda: _report_growth(job, last, done[last]))
+    console.say(f"every pass of {online.days} is done; the newest model is {folder / last}")
+
+
+def _check(job: Job) -> None:
+    if len(job.data) != 1 or len(job.valid) > 1:
+        raise UserError("online training takes one folder of days as --data, and one as --valid.")
+    if job.config.online.test_dumps and not job.valid:
+        raise UserError("online.test_dumps needs --valid: a folder of days, like --data.")
+    if job.config.online.missing != "wait":
+        files.require_existing([*job.data, *job.valid])
+    if job.config.online.missing == "skip" and job.config.online.days.strip().endswith(".."):
+        raise UserError("online.missing=skip needs a last day, or it would skip all the future.")
+    for key in job.chosen.intersection(_ONCE):
+        raise UserError(f"{key} has no effect online, where all of a pass is trained on once.")
+
+
+def _names(online: OnlineConfig) -> Iterator[str]:
+    return (f"{day}/{n}" for day in lists.days(online.days) for n in range(1, online.passes + 1))
+
+
+def _report_growth(job: Job, name: str, record: dict[str, Any]) -> None:
+    folder = os.path.join(job.data[0], name)
+    if os.path.isdir(folder) and contents(folder, job.config.online) != record["contents"]:
+        console.notice(
+            f"{folder} has changed since it was read, and is not trained on again. Let its writer "
+            "leave an online.done_file, or raise online.settle_seconds."
+        )
+
+
+def _take_pass(job: Job, name: str, last: str | None) -> dict[str, Any]:
+    """Returns its entry for online.json."""
+    online, out, source = job.config.online, job.folder / name, os.path.join(job.data[0], name)
+    if not (paths := hosts.on_leader(lambda: await_pass(source, online))):
+        return {"skipped": True}
+    record = {"contents": hosts.on_leader(lambda: contents(source, online))}
+    tests = hosts.on_leader(lambda: _test_files(job, name))
+    hosts.on_leader(lambda: _require_own_dumps(online, name, out))
+
+    console.say(f"pass {name}")
+    config = dataclasses.replace(values.update(job.config, _ONCE), online=OnlineConfig())
+    one = dataclasses.replace(job, config=config, data=paths, valid=(), folder=out)
+    train(_following(one, job.folder / last) if last else one)
+
+    checkpoint = list_checkpoints(out)[-1]
+    here = {key: x for key, x in values.as_flat(config).items() if key.startswith("mesh.")}
+    reading = {"data.encoding": config.data.encoding}
+    runtime = Runtime(open_checkpoint(checkpoint), here | reading)
+    if online.train_dumps:
+        target = files.resolve(online.train_dumps) / name
+        dumps.dump_instances(runtime, paths, config.data, target, QUERY)
+        dumps.dump_last_bias(runtime, checkpoint.step, target)
+    if tests:
+        with open_exam(runtime, Syllabus(tests)) as exam:
+            metrics = exam.score(runtime.params)
+        console.result(to_json({"pass": name} | metrics))
+        if hosts.is_leader():
+            files.write_whole(out / "scores.json", f"{to_json(metrics)}\n".encode())
+        if online.test_dumps:
+            target = files.resolve(online.test_dumps) / name
+            dumps.dump_instances(runtime, tests, config.data, target, DOCUMENT)
+    if online.export != "none":
+        _export(runtime, out / "export", online.export == "query")
+    return record
+
+
+def _following(job: Job, before: files.Path) -> Job:
+    """The job, going on from the weights of the run `before` and, if they fit, its moments."""
+    ours, theirs = job.config.optimizer, read_config(before).optimizer
+    fits = (ours.name, ours.rate_factors) == (theirs.name, theirs.rate_factors)
+    if not fits:
+        console.notice("the optimizer has changed, so its moments start from zero.")
+    chosen = job.chosen.difference(TOKENIZER_KEYS)
+    return dataclasses.replace(job, init=str(before), chosen=chosen, keeps_moments=fits)
+
+
+def _test_files(job: Job, name: str) -> list[str]:
+    """--valid has its own days and passes, or is one set for all."""
+    if not job.valid:
+        return []
+    (root,), online = job.valid, job.config.online
+    has_days = os.path.isdir(root) and any(day.isdecimal() for day in os.listdir(root))
+    if os.path.exists(root) and not has_days:
+        return [root]
+    if not online.test_dumps:  # Scores alone are not worth stopping for.
+        online = dataclasses.replace(online, missing="skip")
+    return await_pass(os.path.join(root, name), online)
+
+
+def _require_own_dumps(online: OnlineConfig, name: str, out: files.Path) -> None:
+    for root in filter(None, (online.train_dumps, online.test_dumps)):
+        if (target := files.resolve(root) / name / dumps.INSTANCES).exists() and not out.exists():
+            raise UserError(
+                f"{target} is another run's dump. Move it away, or choose a new folder."
+            )
+
+
+def _export(runtime: Runtime, out: files.Path, pruned: bool) -> None:
+    runtime.params = multihost_utils.process_allgather(runtime.params, tiled=True)
+    if hosts.is_leader():
+        if out.exists():  # A kill came before the pass was listed as done.
+            out.rmtree()
+        runtime.export(out, hugging_face=False, pruned=pruned)

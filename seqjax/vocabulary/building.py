@@ -1,0 +1,72 @@
+"""`vocab build`: from text to a vocabulary file that is named by its real size."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from seqjax import console, files
+from seqjax.config.schema import DataConfig
+from seqjax.data.documents import read_documents
+from seqjax.data.learning import make_tokenizer, word_counts
+from seqjax.data.parallel_text import expand
+from seqjax.data.records import Record
+from seqjax.data.sources import Skipped
+from seqjax.data.survey import Survey
+from seqjax.errors import UserError
+from seqjax.text import class_files, words
+from seqjax.text.listings import as_text
+
+SUFFIXES = {"sentencepiece": "model", "word": "words", "subtoken": "subwords"}
+
+
+def read_records(paths: Sequence[str], data: DataConfig) -> Iterator[Record]:
+    """Documents, as a language model reads them. A path may be the prefix of parallel files."""
+    skipped = Skipped()
+    named = [
+        file
+        for path in paths
+        for file in ([path] if os.path.isdir(path) else expand(path, skipped))
+    ]
+    yield from read_documents(named, data, skipped)
+    skipped.report()
+
+
+def build(
+    paths: Sequence[str], out: files.Path, data: DataConfig, classes: int
+) -> list[files.Path]:
+    """Returns the files that it wrote in the folder `out`."""
+    files.visible_names(out)  # A file in its place is refused before any work is done.
+    survey = Survey(read_records(paths, data), 0, [data.tokenizer])
+    if not survey.characters:
+        raise UserError(f"there is no text in {', '.join(paths)}.")
+    if classes:
+        contents = _with_classes(survey, data, classes)
+    else:
+        tokenizer = make_tokenizer(data, {"train": survey})
+        content = tokenizer.payload
+        if data.tokenizer != "sentencepiece":
+            content = as_text(data.tokenizer, [tokenizer.spell(n) for n in range(tokenizer.size)])
+        contents = {f"vocab.{tokenizer.size}.{SUFFIXES[data.tokenizer]}": content}
+    paths_out = {out / name: content for name, content in contents.items()}
+    write_new(paths_out)
+    return list(paths_out)
+
+
+def _with_classes(survey: Survey, data: DataConfig, classes: int) -> dict[str, bytes]:
+    counts = word_counts(survey, lambda name: True)
+    counts[words.END] += survey.documents
+    if max(counts.values()) < data.min_count:
+        raise UserError(f"no word occurs {data.min_count:,} times. Lower --min-count.")
+    vocabulary = words.class_vocabulary(counts, data.vocab_size, data.min_count, classes)
+    used = len({number for _, _, number in vocabulary})
+    console.say(f"{len(vocabulary):,} words in {used:,} of the {classes:,} classes")
+    return class_files.contents(vocabulary, classes)
+
+
+def write_new(contents: dict[files.Path, bytes]) -> None:
+    """Never over another vocabulary: a model may depend on it."""
+    for path, content in contents.items():
+        if path.exists() and path.read_bytes() != content:
+            raise UserError(f"{path} exists, with other contents. Choose another place.")
+    for path, content in contents.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(path, content)

@@ -1,0 +1,111 @@
+"""`vocab check`: a vocabulary alone, against a model, and against sample text."""
+
+import itertools
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from seqjax import files
+from seqjax.data.records import Record
+from seqjax.errors import UserError
+from seqjax.text import hub
+from seqjax.text.checks import Fault, counts, find_faults, quoted
+from seqjax.text.listings import Listing, listing_of, read_listing
+from seqjax.text.loading import find_tokenizer, open_tokenizer, stored_tokenizer
+from seqjax.text.tokenizer import Tokenizer, UnencodableText
+
+_SAMPLE_RECORDS = 100_000
+_MOST_UNKNOWN = 0.01
+
+
+class Report(NamedTuple):
+    findings: list[str]
+    faults: list[Fault]
+
+
+def open_listing(spec: str) -> Listing:
+    path = find_tokenizer(spec)
+    return listing_of(stored_tokenizer(path)) if path.is_dir() else read_listing(path)
+
+
+def check(
+    spec: str,
+    aliases: str,
+    reserved: Mapping[str, int],
+    rows: int | None,
+    model: str | None,
+    sample: Iterable[Record] | None,
+) -> Report:
+    listing = open_listing(spec)
+    findings, faults = [f"{spec}: {counts(listing)}, the highest {listing.size - 1:,}"], []
+    if model:
+        theirs = open_listing(model)
+        rows, ids = _table_rows(model) or theirs.size, dict(theirs.entries)
+        findings.append(f"{model}: {rows:,} rows")
+        tokens = {n: token for token, n in ids.items()}
+        moved = [
+            f"{quoted(token)} has {n}, which is {quoted(tokens[n])} there"
+            for token, n in listing.entries
+            if n in tokens and ids.get(token) != n
+        ]
+        remedy = "Use the model's own vocabulary, or move it over with `seqjax vocab carry`."
+        faults = [Fault("ids that mean something else to the model", moved, remedy)]
+    faults = find_faults(listing, aliases, reserved, rows) + faults
+    if sample is not None:
+        try:
+            tokenizer = open_tokenizer(spec)
+        except UserError:
+            if not faults:
+                raise
+            findings.append(
+                "the sample is not tried: with these faults the tokenizer does not load"
+            )
+        else:
+            finding, more = _try_sample(tokenizer, sample, has_aliases=bool(aliases))
+            findings, faults = [*findings, finding], faults + more
+    return Report(findings, [fault for fault in faults if fault.examples])
+
+
+def _table_rows(model: str) -> int | None:
+    """A Hugging Face model states them. One of ours has a row for each id."""
+    folder = files.resolve(model)
+    path = (folder if folder.exists() else hub.download(model, ["config.json"])) / "config.json"
+    if not path.exists():
+        raise UserError(f"{model} is not a model: it has no config.json.")
+    return files.read_json(path).get("vocab_size")
+
+
+def _try_sample(
+    tokenizer: Tokenizer, sample: Iterable[Record], has_aliases: bool
+) -> tuple[str, list[Fault]]:
+    texts = tokens = unknown = exact = 0
+    with_unknown, changed = [], []
+    for record in itertools.islice(sample, _SAMPLE_RECORDS):
+        for text in record.texts:
+            try:
+                ids = tokenizer.encode([text])[0].tolist()
+                missing, back = ids.count(tokenizer.unknown_id), tokenizer.decode(ids)
+            except UnencodableText:
+                ids, missing, back = [0] * len(text), len(text), ""
+            texts, tokens, exact = texts + 1, tokens + len(ids), exact + (back == text)
+            unknown += (missing := missing - text.count("<unk>") if missing else 0)
+            if missing:
+                with_unknown.append(record.where)
+            elif _essence(back) != _essence(text) and not has_aliases:
+                changed.append(f"{record.where} comes back as {quoted(back)}")
+    rate = unknown / max(tokens, 1)
+    finding = (
+        f"sample: {tokens:,} tokens, {rate:.2%} unknown; "
+        f"{exact:,} of {texts:,} texts come back exactly"
+    )
+    remedy = "Build a vocabulary on text like this, or tokenize the text as this one's was."
+    return finding, [
+        Fault("texts with unknown tokens", with_unknown if rate > _MOST_UNKNOWN else [], remedy),
+        Fault("texts that change in more than case, accents and spaces", changed, remedy),
+    ]
+
+
+def _essence(text: str) -> str:
+    """What even a tokenizer that normalises on purpose should keep."""
+    plain = unicodedata.normalize("NFKD", text).casefold()
+    return "".join(c for c in plain if unicodedata.category(c)[0] not in "ZCM")

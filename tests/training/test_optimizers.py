@@ -1,0 +1,82 @@
+import math
+
+import numpy as np
+import pytest
+
+import seqjax
+from seqjax.config.schema import OptimizerConfig
+from seqjax.ops.kernels import Kernels
+from seqjax.tasks.text_metrics import rouge_l
+from seqjax.training.optimizers import build_optimizer
+from seqjax.training.schedules import adjust, learning_rate
+from tests.examples import SMALL, write_task
+from tests.support import assert_close, saved_arrays
+
+PLAIN = {"weight_decay": 0, "clip_norm": 0}
+
+
+def test_rmsprop_follows_clipping_by_value_and_each_part_has_its_factor():
+    config = OptimizerConfig(
+        "rmsprop", beta2=0.9, clip_value=0.5, rate_factors="encoder:0.25,output:2", **PLAIN
+    )
+    factors = {
+        "encoder.blocks.mlp.up.kernel": 0.25,
+        "output_table": 2,
+        "decoder.final_norm.bias": 1,
+    }
+    optimizer, rng = build_optimizer(config, Kernels()), np.random.default_rng(0)
+    params = {name: np.zeros(6, "float32") for name in factors}
+    state, squares = optimizer.init(params), dict.fromkeys(factors, 0)
+    for _ in range(3):
+        grads = {name: rng.normal(size=6).astype("float32") for name in factors}
+        updates, state = optimizer.update(grads, state, params)
+        for name, factor in factors.items():
+            clipped = grads[name].clip(-0.5, 0.5)
+            squares[name] = 0.9 * squares[name] + 0.1 * clipped**2
+            assert_close(updates[name], -factor * clipped / np.sqrt(squares[name] + 1e-8), 1e-5)
+
+
+def test_frozen_parts_keep_their_first_values_and_have_no_moments(tmp_path):
+    data = write_task("seq2seq", tmp_path / "data")
+    settings = SMALL | {"task": "seq2seq", "batch.buckets": 1, "data.valid_fraction": 0}
+    settings["optimizer.rate_factors"] = "encoder:0,source_embeddings:0"
+    settings |= {"train.steps": 2, "train.checkpoint_every": 1}
+    seqjax.train(settings, data=data, out=tmp_path / "run")
+    first, second = (saved_arrays(tmp_path / "run", step) for step in (1, 2))
+    moved = {name for name in first if (first[name] != second[name]).any()}
+    assert any("decoder" in name for name in moved) and not any("encoder" in name for name in moved)
+    assert not any("encoder" in name for name in first if name.startswith("optimizer"))
+
+
+@pytest.mark.parametrize("every", [0, 7])
+def test_the_step_down_schedule(every):
+    config = OptimizerConfig(
+        learning_rate=2, schedule="inverse_sqrt", warmup=10, step_down=0.8, step_down_every=every
+    )
+    for t in (1, 9, 10, 25, 400):
+        downs = t // every if every else 3
+        expected = 2 * min(t / 10, math.sqrt(10 / t)) * 0.8**downs
+        assert learning_rate(config, t, 1000, epoch=3) == pytest.approx(expected)
+
+
+def test_cosine_decay_to_a_fixed_update_counts_earlier_updates():
+    config = OptimizerConfig(
+        learning_rate=1, warmup=10, decay_steps=100, final_rate=0, earlier_steps=4
+    )
+    assert learning_rate(config, 1, 9) == pytest.approx(0.5)
+    assert learning_rate(config, 26, 9) == pytest.approx((1 + math.cos(math.pi * 0.3)) / 2)
+    assert learning_rate(config, 500, 9) == 0
+
+
+def test_adjust_halves_on_a_stall_and_goes_back_when_worse():
+    config = OptimizerConfig(schedule="adjust")
+    assert adjust(config, 1, 5.0, math.inf) == adjust(config, 1, 4.9, 5.0) == (1, False)
+    assert adjust(config, 1, 4.999, 5.0) == (0.5, False)
+    assert adjust(config, 0.5, 5.1, 5.0) == adjust(config, 0.5, math.nan, 5.0) == (0.25, True)
+    assert adjust(OptimizerConfig(schedule="adjust", keep_halving=True), 0.5, 4, 5) == (0.25, False)
+
+
+def test_rouge_l_is_the_f_measure_of_the_longest_common_subsequence():
+    precision, recall = 3 / 4, 3 / 5
+    expected = 100 * (2 * precision * recall / (precision + recall) + 0) / 2
+    assert rouge_l(["Öl b x d", ""], ["öl b c d e", "z"]) == pytest.approx(expected)
