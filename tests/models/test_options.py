@@ -63,7 +63,7 @@ def test_experts_give_each_token_the_weighted_sum_of_its_likeliest(crowded):
     settings = {"experts": 5, "experts_per_token": 2, "activation": "relu"}
     module, params = build(Experts, settings, inputs=(x, real))
     if crowded:  # Every token takes the same two, and none may be dropped.
-        x, params["router"][:, :2] = np.abs(x), [1.0, 0.9]
+        x, params["router"][:, :2] = abs(x), [1.0, 0.9]
     found, imbalance = module.forward_with_balance(params, x, real, key=None)
 
     expected, balance = np.zeros(x.shape), 0
