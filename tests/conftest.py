@@ -18,6 +18,7 @@ from hypothesis import settings  # noqa: E402
 
 import seqjax  # noqa: E402
 from seqjax.cli.main import run  # noqa: E402
+from tests.examples import write_bert  # noqa: E402
 from tests.support import TINY, start, write_corpus  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -57,6 +58,11 @@ def trained(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "run"
     seqjax.train(TINY, data=corpus, out=out, overrides={"train.steps": 60, "train.eval_every": 20})
     return out
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return write_bert(tmp_path_factory.mktemp("bert"))
 
 
 @pytest.fixture

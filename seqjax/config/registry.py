@@ -9,13 +9,16 @@ from typing import Any
 
 
 class Registry(Mapping[str, Any]):
-    """Names to classes, each imported when it is first asked for."""
+    """Names to classes, each imported when it is first asked for. Traits may follow a path."""
 
     def __init__(self, paths: dict[str, str]):
         self.paths = paths
 
+    def having(self, *traits: str) -> tuple[str, ...]:
+        return tuple(name for name, entry in self.paths.items() if {*traits} <= {*entry.split()})
+
     def __getitem__(self, name: str) -> Any:
-        return pkgutil.resolve_name(self.paths[name])
+        return pkgutil.resolve_name(self.paths[name].split()[0])
 
     def __contains__(self, name: object) -> bool:
         return name in self.paths
@@ -27,15 +30,17 @@ class Registry(Mapping[str, Any]):
         return len(self.paths)
 
 
+# A task's traits say which config keys it heeds. It may have an encoder ("reads") and a decoder
+# ("writes"), turn a text into one vector ("pools"), and learn to pick tokens or labels ("picks").
 TASKS = Registry(
     {
-        "lm": "seqjax.tasks.lm:LanguageModelling",
-        "seq2seq": "seqjax.tasks.seq2seq:Seq2Seq",
-        "tag-text": "seqjax.tasks.tag_text:TagText",
-        "classify": "seqjax.tasks.classify:Classification",
-        "label": "seqjax.tasks.label:Labelling",
-        "similarity": "seqjax.tasks.similarity:Similarity",
-        "retrieval": "seqjax.tasks.retrieval:Retrieval",
+        "lm": "seqjax.tasks.lm:LanguageModelling writes picks",
+        "seq2seq": "seqjax.tasks.seq2seq:Seq2Seq reads writes picks",
+        "tag-text": "seqjax.tasks.tag_text:TagText reads writes pools picks",
+        "classify": "seqjax.tasks.classify:Classification reads pools picks",
+        "label": "seqjax.tasks.label:Labelling reads picks",
+        "similarity": "seqjax.tasks.similarity:Similarity reads pools picks",
+        "retrieval": "seqjax.tasks.retrieval:Retrieval reads pools",
     }
 )
 LANGUAGE_MODELS = Registry(

@@ -8,11 +8,9 @@ from seqjax.config.registry import ENCODERS, LANGUAGE_MODELS, TASKS
 
 T = TypeVar("T")
 
-PAIRED = ("seq2seq", "tag-text")
-WRITING = ("lm", *PAIRED)
-POOLED = ("tag-text", "classify", "similarity", "retrieval")
-SUPERVISED = (*PAIRED, "classify", "label", "similarity")
-ENCODING = (*SUPERVISED, "retrieval")
+PAIRED, WRITING = TASKS.having("reads", "writes"), TASKS.having("writes")
+ENCODING, POOLED = TASKS.having("reads"), TASKS.having("pools")
+SUPERVISED, PICKING = TASKS.having("reads", "picks"), TASKS.having("picks")
 RETRIEVAL = ("retrieval",)
 SIZED_KINDS = frozenset({"sentencepiece", "word", "subtoken", "trigram"})
 PARTS = ("encoder", "decoder", "source_embeddings", "target_embeddings", "output")
@@ -264,7 +262,7 @@ class BatchConfig:
         "truncate",
         "what becomes of a bucketed example longer than a row",
         choices=("truncate", "drop"),
-        tasks=(*WRITING, "classify", "similarity", "retrieval"),
+        tasks=tuple(dict.fromkeys(WRITING + POOLED)),
     )
     empty: str = setting(
         "drop",
@@ -332,13 +330,13 @@ class LossConfig:
         "probability that training spreads over the wrong tokens or labels",
         at_least=0,
         below=1,
-        tasks=("lm", *SUPERVISED),
+        tasks=PICKING,
     )
     focal_gamma: float = setting(
         0.0,
         "each term of the loss is multiplied by (1 − p) to this power",
         at_least=0,
-        tasks=("lm", *SUPERVISED),
+        tasks=PICKING,
     )
     balance: float = setting(
         0.0,
@@ -500,8 +498,9 @@ class Config:
     @property
     def has_blocks(self) -> bool:
         """Whether any part of the model is a Transformer."""
-        reads = self.task != "lm" and not self.model.towers and self.model.encoder == "transformer"
-        return reads or (self.task in WRITING and self.model.decoder == "transformer")
+        model = self.model
+        reads = self.task in ENCODING and not model.towers and model.encoder == "transformer"
+        return reads or (self.task in WRITING and model.decoder == "transformer")
 
     @property
     def row_length(self) -> int:

@@ -123,5 +123,5 @@ def opened(output: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:
     target = files.resolve(output)
     if target.is_dir():
         raise UserError(f"--output {output} is a folder. Name a file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
+    files.make_folder(target.parent)
     return files.writing_whole(target)

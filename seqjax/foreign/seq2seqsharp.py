@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from seqjax import console, files
+from seqjax.data.parallel_text import split_name
 from seqjax.errors import UserError
 from seqjax.foreign.fates import Given, name_in, unknown
 from seqjax.foreign.project import Project, checked, find, read_text
@@ -46,11 +47,14 @@ def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
     task = task_of(given, file, asked)
     budget = asked.overrides.get("batch.tokens")
     settings = checked(given, settings_of(given, task, file, budget))
-    data = asked.data or _paths(given, "TrainCorpusPath", file)
-    valid = asked.valid or _paths(given, "ValidCorpusPaths", file)
-    if asked.data and valid and not asked.valid and not any(map(os.path.exists, valid)):
-        console.notice(f"ValidCorpusPaths ({valid[0]}) does not exist, so a slice is held out.")
+    data, valid = (_paths(given, name, file) for name in ("TrainCorpusPath", "ValidCorpusPaths"))
+    language = asked.overrides.get("data.target_lang") or given["TgtLang"]
+    if asked.data and valid and not asked.valid and not _has_corpus(valid[0], language):
+        console.notice(
+            f"ValidCorpusPaths has no corpus to go with --data, so {valid[0]} is unused."
+        )
         valid = []
+    data, valid = [*(asked.data or data)], [*(asked.valid or valid)]
     if task == "lm":
         data, valid = (_in_language(paths, given["TgtLang"]) for paths in (data, valid))
     given.report_unread(f"this run, whose task is {task}")
@@ -80,6 +84,12 @@ def _read(file: str) -> dict[str, Any]:
 
 def _paths(given: Given, name: str, file: str) -> list[str]:
     return [find(path.strip(), file) for path in given[name].split(";") if path.strip()]
+
+
+def _has_corpus(path: str, language: str) -> bool:
+    if not (language and os.path.isdir(path)):
+        return os.path.exists(path) or files.is_remote(path)
+    return any(split_name(name)[1] == language.lower() for name in os.listdir(path))
 
 
 def _in_language(paths: Sequence[str], language: str) -> list[str]:

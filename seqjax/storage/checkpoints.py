@@ -75,6 +75,15 @@ def list_checkpoints(run: files.Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
+def require_whole(run: files.Path) -> None:
+    """For a run's own trainer: a newest folder without metadata is not being pruned."""
+    whole, root = list_checkpoints(run), run / "checkpoints"
+    newest = whole[-1].step if whole else 0
+    for name in () if files.is_remote(run) else files.visible_names(root):
+        if name.isdecimal() and int(name) > newest:
+            raise Unreadable(root / name, "its metadata is missing.")
+
+
 def set_aside(error: Unreadable, run: files.Path) -> bool:
     """Moves a local run's checkpoint to damaged/, if an earlier one can take its place."""
     folder = error.folder

@@ -16,7 +16,7 @@ from seqjax.data.prepared import Prepared, open_if_prepared
 from seqjax.data.sources import Skipped
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
-from seqjax.storage.checkpoints import list_checkpoints
+from seqjax.storage.checkpoints import list_checkpoints, require_whole
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks.marked_text import check_marks, marked_texts, stored_texts
@@ -73,6 +73,7 @@ class Job:
 def establish(job: Job) -> Folders:
     """Writes what the folder lacks, and returns where the prepared data is."""
     folder = job.folder
+    require_whole(folder)
     resuming = bool(list_checkpoints(folder))  # Without a checkpoint there is nothing to lose.
     config, tokenizer, inherited = job.config, None, {}
     if job.init:

@@ -68,5 +68,5 @@ def write_new(contents: dict[files.Path, bytes]) -> None:
         if path.exists() and path.read_bytes() != content:
             raise UserError(f"{path} exists, with other contents. Choose another place.")
     for path, content in contents.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder(path.parent)
         files.write_whole(path, content)

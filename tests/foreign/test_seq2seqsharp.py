@@ -138,6 +138,13 @@ def test_a_smaller_budget_shortens_the_rows(tmp_path):
     )
 
 
+def test_other_data_sets_aside_a_validation_folder_that_cannot_go_with_it(tmp_path):
+    write_lines(tmp_path / "v" / "a.chs.snt", ["x"])
+    (path := tmp_path / "o.json").write_text(json.dumps(PAIRS | {"ValidCorpusPaths": ".\\v"}))
+    assert open_project(path, data="other").valid == [str(tmp_path / "v")]
+    assert open_project(path, {"data.target_lang": "de"}, data="other").valid == []
+
+
 def test_what_has_no_effect_is_reported_once(tmp_path, capsys):
     extra = {"CudaMemoryAllocatorType": "Basic", "HidenSize": 4, "KVGroupNum": 2, "VQType": "None"}
     translated(PAIRS | extra, tmp_path)

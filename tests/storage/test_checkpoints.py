@@ -1,5 +1,6 @@
 import contextlib
 import math
+import pathlib
 import shutil
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from seqjax import files
 from seqjax.errors import UserError
 from seqjax.storage.checkpoints import CheckpointWriter, best_or_latest, list_checkpoints
 from seqjax.storage.metrics_log import MetricsLog
-from tests.support import kept_steps, logged
+from tests.support import TINY, assert_same_run, kept_steps, logged
 
 
 def save(run, ranks):
@@ -46,6 +47,17 @@ def test_a_damaged_checkpoint_is_named(trained, tmp_path):
         path.write_bytes(b"")
     with pytest.raises(UserError, match=r"checkpoints/\d+ cannot be read"):
         seqjax.load(run).generate("the")
+
+
+@pytest.mark.parametrize("part", ["params/**/d/*", "optimizer/manifest.ocdbt", "meta/metadata"])
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"{"), pathlib.Path.unlink])
+def test_training_sets_a_damaged_newest_checkpoint_aside(part, damage, trained, corpus, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    for path in run.glob(f"checkpoints/60/{part}"):
+        damage(path)
+    seqjax.train(TINY, data=corpus, out=run, overrides={"train.steps": 60, "train.eval_every": 20})
+    assert_same_run(run, trained)
+    assert [path.name for path in (run / "damaged").iterdir()] == ["60-1"]
 
 
 def test_resuming_drops_repeated_and_torn_lines(tmp_path):

@@ -8,8 +8,8 @@ import seqjax
 from seqjax.tasks.classify import joined
 from seqjax.tasks.label_metrics import judge_spans, spans
 from seqjax.text.characters import CharacterTokenizer
-from tests.examples import SMALL, WORDS, animal, phrases, write_csv, write_lines, write_task
-from tests.support import assert_close, logged, saved_arrays, write_word_tokenizer
+from tests.examples import SMALL, animal, phrases, write_csv, write_lines, write_task
+from tests.support import assert_close, logged, saved_arrays
 
 QUICK = {
     "batch.buckets": 1,
@@ -24,44 +24,6 @@ QUICK |= {
     "performance.layers": "scanned",
 }
 NARROW = {"model.layers": 1, "model.width": 32, "model.context": 64, "data.vocab_size": 400}
-
-
-@pytest.fixture(scope="module")
-def bert(tmp_path_factory):
-    """A tiny BERT with random weights, laid out as old checkpoints are."""
-    folder, rng = tmp_path_factory.mktemp("bert"), np.random.default_rng(0)
-    start = {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["<|endoftext|>", 1]}
-    write_word_tokenizer(
-        folder,
-        {"[CLS]": 2} | {word: n for n, word in enumerate([*WORDS, *WORDS.values()], 3)},
-        post_processor=start,
-    )
-    config = {"model_type": "bert", "vocab_size": 15, "hidden_size": 16, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": 1, "intermediate_size": 24, "max_position_embeddings": 64}
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes = {
-        f"embeddings.{name}_embeddings.weight": (rows, 16)
-        for name, rows in (("word", 15), ("position", 64), ("token_type", 2))
-    }
-    dense = {
-        f"attention.{name}": (16, 16)
-        for name in ("self.query", "self.key", "self.value", "output.dense")
-    }
-    for name, shape in (dense | {"intermediate.dense": (24, 16), "output.dense": (16, 24)}).items():
-        shapes |= {
-            f"encoder.layer.0.{name}.weight": shape,
-            f"encoder.layer.0.{name}.bias": shape[:1],
-        }
-    for name in ("embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"):
-        shapes |= {f"{name}.LayerNorm.{part}": (16,) for part in ("gamma", "beta")}
-    tensors = {
-        f"bert.{name}": rng.normal("gamma" in name, 0.2, shape).astype("float32")
-        for name, shape in shapes.items()
-    }
-    safetensors.numpy.save_file(
-        tensors | {"cls.predictions.bias": np.zeros(15, "float32")}, folder / "model.safetensors"
-    )
-    return folder
 
 
 def bert_states(folder, ids):
