@@ -55,7 +55,7 @@ def test_a_new_model_trains_and_generates(tmp_path, monkeypatch):
 
 def test_a_new_task_trains_and_is_scored(tmp_path, monkeypatch):
     register(monkeypatch, TASKS, "shout", Shouting, "reads writes picks")
-    data = write_csv(tmp_path / "t.csv", [["text"], *([" ".join(p)] for p in phrases(40))])
+    data = write_csv(tmp_path / "t.csv", [["text"], *([" ".join(p)] for p in phrases(100))])
     seqjax.train(SMALL | {"task": "shout", "batch.buckets": 1}, data=data, out=tmp_path / "run")
     losses = logged(tmp_path / "run", "loss")
     assert losses[-1] < losses[0] and logged(tmp_path / "run", "valid_bleu")

@@ -12,7 +12,7 @@ from seqjax import files
 from seqjax.cli.main import parse
 from seqjax.config import loading, values
 from seqjax.text import hub
-from tests.examples import english, phrases, write_csv, write_lines
+from tests.examples import english, phrases, write_csv, write_lines, write_task
 from tests.support import sentences, write_corpus, write_rows
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -75,7 +75,7 @@ def test_the_commands_run(workplace, cli, trained, bert, monkeypatch):
 
     def shrunk(source, overrides, pretrained=False):
         config = read_config(source, overrides, pretrained)
-        if config.model == type(config.model)():
+        if isinstance(source, dict) and len(source) < 2:  # It only says how to read data.
             return config
         size = {"data.vocab_size": 400} if "data.vocab_size" not in overrides else {}
         settle = {"online.settle_seconds": 0} if config.online.days else {}

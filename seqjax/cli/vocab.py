@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=ID",
         help="an id that the model keeps for itself",
     )
+    check.add_argument("--source", action="store_true", help="compare with that model's sources")
     add_paths(check, "--sample", "text to encode and decode")
     check.add_argument("--aliases", default="", metavar="IDS", help=_ALIASES)
     check.add_argument("--renumber", metavar="NEW", help="write a sound copy to this file")
@@ -110,7 +111,9 @@ def _check(options: argparse.Namespace) -> None:
         raise UserError("--reserved takes a name and an id, as in start=255.")
     reserved, data = {name: int(n) for name, n in pairs}, _reading(options, line_documents=True)
     sample = read_records(files.as_list(options.sample), data) if options.sample else None
-    report = check(options.spec, options.aliases, reserved, options.rows, options.model, sample)
+    report = check(
+        options.spec, options.aliases, reserved, options.rows, options.model, sample, options.source
+    )
     faults = [f"fault: {fault}".replace("FILE", options.spec) for fault in report.faults]
     console.result("\n".join([*report.findings, *(faults or ["no faults"])]))
     if options.renumber:
@@ -125,12 +128,9 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _dump(options: argparse.Namespace) -> None:
-    from seqjax.text.loading import open_tokenizer
     from seqjax.vocabulary.inspection import open_listing
 
-    source = open_tokenizer(options.spec).source if options.source else None
-    entries = source.vocabulary().items() if source else open_listing(options.spec).entries
-    ordered = sorted(entries, key=lambda entry: entry[1])
+    ordered = sorted(open_listing(options.spec, options.source).entries, key=lambda entry: entry[1])
     escapes = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
     lines = (f"{token.translate(escapes)}\t{token_id}" for token, token_id in ordered)
     console.result(json.dumps(dict(ordered)) if options.json else "\n".join(lines))

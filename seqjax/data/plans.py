@@ -93,7 +93,9 @@ class WindowPlan:
         if self._windows <= self._TABLE_LIMIT:
             return offset, rng.permutation(self._windows).__getitem__
         key = int(rng.randint(2**31))
-        return offset, lambda i: index_shuffle(i, max_index=self._windows - 1, seed=key, rounds=4)
+        # grain's shuffle is no permutation if the last index is a power of two. That one stays put.
+        last = self._windows - 1 - ((self._windows - 1).bit_count() == 1)
+        return offset, lambda i: i if i > last else index_shuffle(i, last, seed=key, rounds=4)
 
 
 class SinglePass:

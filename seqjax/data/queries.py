@@ -40,7 +40,7 @@ def read_queries(source: Source, data: DataConfig, skipped: Skipped) -> Iterator
     if source.suffix != ".tsv" and source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
         yield from _from_rows(tables.read_table(source, data.encoding, choices, skipped), skipped)
         return
-    filled = (line for line in formats.read_lines(source, data.encoding) if line[1].strip())
+    filled = (line for line in formats.read_lines(source, data.encoding) if line[1].strip(" \t\r,"))
     if not (first := next(filled, None)):
         return
     lines, cells = itertools.chain([first], filled), split_cells(first[1])
@@ -63,8 +63,8 @@ def split_cells(line: str) -> tuple[str, ...]:
 
 
 def _is_vector(cell: str) -> bool:
-    """A few faulty values leave it a vector, so that they are reported as such."""
-    values = cell.split(",", 64)[:64]
+    """A few faulty values or a wrong separator leave it a vector, to be reported as one."""
+    values = re.split(r"[,;]", cell[:1000].replace('"', ""))
     return len(values) > 1 and 2 * sum(_number(value) is not None for value in values) > len(values)
 
 
@@ -77,11 +77,11 @@ def _vector_lines(lines: Iterable[Line], first: Sequence[str], width: int) -> It
     start = len(first) - len(without_names(first))
     expected = f"{width:,} are expected (data.vector_width)"
     if not width:
-        width = first[-1].count(",") + 1
+        width = first[-1].rstrip(",").count(",") + 1
         expected = f"the last on the first line has {width:,}"
     for where, line in lines:
         cells = split_cells(line)
-        if len(vectors := cells[start:]) < 2:
+        if len(vectors := tuple(cell.rstrip(",") for cell in cells[start:])) < 2:
             raise UserError(
                 f"{where}: expected {'an id, a content, ' * bool(start)}a query and its positive, "
                 f"with a tab between them, but found {len(cells)} field(s)."

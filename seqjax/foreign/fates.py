@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from seqjax import console
@@ -52,11 +52,13 @@ class Given:
         self.table, self.origin = table, origin
         self._values: dict[str, Any] = {}
         self._read: set[str] = set()
+        self._written: dict[str, list[str]] = {}
         for written, value in values.items():
-            if not (name := name_in(table, written)):
+            if not (names := names_in(table, written)):
                 console.notice(f"{origin}: {unknown(table, written)}")
             elif value is not None:
-                self._values[name] = value
+                self._written[written] = names
+                self._values |= dict.fromkeys(names, value)
         for name in self._values:
             if table[name].fate == REFUSED and self[name] != table[name].default:
                 raise self.error(f"{name} cannot be used: {table[name].note}.")
@@ -70,12 +72,12 @@ class Given:
         option = self.table[name]
         value = self._values.get(name, option.default)
         if option.values:
-            choices = {choice.lower(): meaning for choice, meaning in option.values.items()}
-            if str(value).lower() not in choices:
+            choices = {each.lower(): meaning for each, meaning in option.values.items()}
+            if (choice := str(value).strip().lower()) not in choices:
                 raise self.error(
                     f'{name} cannot be "{value}". {suggest(str(value), option.values)}'
                 )
-            return choices[str(value).lower()]
+            return choices[choice]
         try:
             return _converted(value, type(option.default))
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -86,24 +88,26 @@ class Given:
     def error(self, message: str) -> UserError:
         return UserError(f"{self.origin}: {message}")
 
-    def report_unread(self, purpose: str) -> None:
+    def report_unread(self, purpose: str, passing_over: Collection[str] = ()) -> None:
         """One notice, with a line for each reason."""
         reasons: dict[str, list[str]] = {}
-        for name in (name for name in self._values if name not in self._read):
-            option = self.table[name]
-            reason = option.note if option.fate == NO_EFFECT else f"not used by {purpose}"
-            reasons.setdefault(reason.replace("`", ""), []).append(name)
+        for written, names in self._written.items():
+            option = self.table[names[0]]
+            if not self._read.intersection(names) and names[0] not in passing_over:
+                reason = option.note if option.fate == NO_EFFECT else f"not used by {purpose}"
+                reasons.setdefault(reason.replace("`", ""), []).append(written)
         if reasons:
             lines = (f"\n  {', '.join(names)}: {reason}" for reason, names in reasons.items())
             console.notice(f"these options of {self.origin} have no effect here:{''.join(lines)}")
 
 
-def name_in(table: Mapping[str, Option], written: str) -> str | None:
-    """The table's name for an option, in any letter case or under an older name."""
-    for name, option in table.items():
-        if written.lower() in map(str.lower, (name, *option.older)):
-            return name
-    return None
+def names_in(table: Mapping[str, Option], written: str) -> list[str]:
+    """The options that a name stands for, in any letter case. An older one may be two."""
+    return [
+        name
+        for name, option in table.items()
+        if written.lower() in map(str.lower, (name, *option.older))
+    ]
 
 
 def unknown(table: Mapping[str, Option], written: str) -> str:

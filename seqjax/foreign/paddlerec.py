@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from seqjax import console
 from seqjax.config import values
 from seqjax.errors import UserError
 from seqjax.foreign.fates import Given, Option, honoured, no_effect, sets
@@ -97,6 +98,8 @@ def translate(file: str, asked: Project) -> Project:
 
     data, valid = asked.data or [path("train_data_dir")], asked.valid or [path("test_data_dir")]
     if not (asked.valid or "online.test_dumps" in settings or os.path.exists(valid[0])):
+        if valid[0]:
+            console.notice(f"test_data_dir ({valid[0]}) does not exist, so nothing is scored.")
         valid = []
     out, settings = asked.out or path("model_save_path"), checked(given, settings)
     given.report_unread("this run")

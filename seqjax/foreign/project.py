@@ -34,7 +34,7 @@ def read_text(path: str) -> str:
     try:
         return files.resolve(path).read_bytes().decode("utf-8-sig")
     except FileNotFoundError:
-        raise UserError(f"the config file {path} does not exist.") from None
+        raise UserError(f"the file {path} does not exist.") from None
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 

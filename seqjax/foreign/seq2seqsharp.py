@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from seqjax import console, files
+from seqjax.config.schema import PAIRED, WRITING
 from seqjax.data.parallel_text import split_name
 from seqjax.errors import UserError
-from seqjax.foreign.fates import Given, name_in, unknown
+from seqjax.foreign.fates import HONOURED, Given, names_in, unknown
 from seqjax.foreign.project import Project, checked, find, read_text
 from seqjax.foreign.seq2seqsharp_options import OPTIONS
 from seqjax.foreign.seq2seqsharp_settings import settings_of, task_of
@@ -22,13 +23,12 @@ _PREDICTING = {
 
 
 def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
-    named = {}
-    for written, value in flags.items():
-        if not (name := name_in(OPTIONS, written)):
-            raise UserError(unknown(OPTIONS, written))
-        named[name] = value
+    for written in (written for written in flags if not names_in(OPTIONS, written)):
+        raise UserError(unknown(OPTIONS, written))
+    named = {name: value for each, value in flags.items() for name in names_in(OPTIONS, each)}
     file = file or find(named.get("ConfigFilePath", ""), "")
-    given = Given(OPTIONS, (_read(file) if file else {}) | named, file or "the command line")
+    stored = {name: x for name, x in (_read(file) if file else {}).items() if name not in flags}
+    given = Given(OPTIONS, stored | dict(flags), file or "the command line")
     given["ConfigFilePath"]
     if (purpose := given["Task"]) in _LACKING:
         raise given.error(f"the Task {purpose} cannot be run: {_LACKING[purpose]}.")
@@ -41,7 +41,10 @@ def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
         )
     if purpose != "Train":
         overrides = [f"--config.{key}={value}" for key, value in asked.overrides.items()]
-        commands = _commands(given, purpose, file, model, asked)
+        commands = list(_commands(given, purpose, file, model, asked))
+        # The model carries the settings that it was trained with, so those are no news.
+        known = {name for name, option in OPTIONS.items() if option.fate == HONOURED}
+        given.report_unread(f"the Task {purpose}", passing_over=known - named.keys())
         return asked._replace(commands=[[*command, *overrides] for command in commands])
 
     task = task_of(given, file, asked)
@@ -63,10 +66,10 @@ def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
 
 def _read(file: str) -> dict[str, Any]:
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name, value in pairs:
-            if dict(pairs)[name] != value:
-                raise UserError(f"{file} gives {name} twice, with different values. Keep one.")
-        return dict(pairs)
+        values = dict(pairs)
+        for name in (n for n, value in pairs if json.dumps(value) != json.dumps(values[n])):
+            raise UserError(f"{file} gives {name} twice, with different values. Keep one.")
+        return values
 
     try:
         values = json.loads(read_text(file), object_pairs_hook=once)
@@ -77,7 +80,7 @@ def _read(file: str) -> dict[str, Any]:
         ) from None
     except (RecursionError, ValueError) as error:
         raise UserError(f"{file} cannot be read as JSON: {error}") from None
-    if not isinstance(values, dict) or not any(name_in(OPTIONS, name) for name in values):
+    if not isinstance(values, dict) or not any(names_in(OPTIONS, name) for name in values):
         raise UserError(f"{file} holds no Seq2SeqSharp option. seqjax's own configs are .py files.")
     return values
 
@@ -108,22 +111,30 @@ def _commands(
     def flags(names: Mapping[str, str]) -> list[str]:
         return [f"{flag}={find(given[name], file)}" for name, flag in names.items() if given[name]]
 
-    writes = "DecoderType" in given and given["DecoderType"]
+    if os.path.exists(stored := os.path.join(model, "config.json")):
+        task = files.read_json(files.Path(stored)).get("task", "lm")
+        has_sides = os.path.exists(os.path.join(model, "tokenizer", "source"))
+    else:
+        task = task_of(given, file, asked)
+        has_sides = task in PAIRED and not given["SharedEmbeddings"]
+    writes = task in WRITING
     beam = given["BeamSearchSize"]
     search = [f"--beam={beam}", *["--length-penalty=0"] * (beam > 1)] if writes else []
     if purpose == "Valid":
         if not (data := asked.valid or asked.data or _paths(given, "ValidCorpusPaths", file)):
             raise given.error("the Task Valid needs ValidCorpusPaths.")
-        if writes == "gpt":
+        if task == "lm":
             data, search = _in_language(data, given["TgtLang"]), []
         yield ["eval", model, "--data", *data, *search]
     elif purpose == "DumpVocab":
-        if writes not in (False, None, "gpt") and not given["SharedEmbeddings"]:
+        if has_sides:
             yield ["vocab", "dump", model, "--source"]
         yield ["vocab", "dump", model]
     elif purpose == "UpdateVocab":
-        sides = {"TgtVocab" if writes else "SrcVocab": "--tokenizer"}
-        if writes not in (False, None, "gpt") and not given["SharedEmbeddings"]:
+        sides = {
+            "TgtVocab" if has_sides or (writes and given["TgtVocab"]) else "SrcVocab": "--tokenizer"
+        }
+        if has_sides:
             sides["SrcVocab"] = "--source-tokenizer"
         yield ["vocab", "carry", model, *flags(sides), f"--out={model}.updated"]
     else:
@@ -132,7 +143,7 @@ def _commands(
         if writes and given["DecodingStrategy"] and given["DecodingTopP"]:
             temperature, share = given["DecodingTemperature"], given["DecodingTopP"]
             search = [f"--temperature={temperature}", f"--top-p={share}"]
-        if writes == "gpt":
+        if task == "lm":
             search.append(f"--max-new-tokens={given['MaxTgtSentLength']}")
         elif purpose == "Alignment" and given["OutputPromptFile"]:
             search = ["--beam=1", "--max-new-tokens=0"]

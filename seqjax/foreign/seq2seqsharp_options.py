@@ -24,7 +24,7 @@ _ARCHITECTURE = {
     "DecoderLayerDepth": honoured("`model.decoder_layers`, or a GPT's `model.layers`", 1),
     "HiddenSize": sets("model.width", 128),
     "SrcEmbeddingDim": honoured("`model.embedding_width`", 0, older=("EmbeddingDim",)),
-    "TgtEmbeddingDim": honoured("`model.embedding_width`", 0),
+    "TgtEmbeddingDim": honoured("`model.embedding_width`", 0, older=("EmbeddingDim",)),
     "IntermediateSize": sets("model.mlp_width", 0, note="without it, 4 × HiddenSize"),
     "MultiHeadNum": sets("model.heads", 8),
     "MultiHeadAttentionType": honoured("`model.kv_heads`", "MHA", {"MHA": False, "GQA": True}),
@@ -70,10 +70,10 @@ _DATA = {
     "SrcVocabSize": honoured(
         "`data.source_vocab_size` or `data.vocab_size`", 45000, older=("VocabSize",)
     ),
-    "TgtVocabSize": honoured("`data.vocab_size`", 45000),
+    "TgtVocabSize": honoured("`data.vocab_size`", 45000, older=("VocabSize",)),
     "MinTokenFreqInVocab": honoured("`data.min_count`", 1),
     "MaxSrcSentLength": honoured(_LENGTH, 110, older=("MaxSentLength", "MaxTrainSentLength")),
-    "MaxTgtSentLength": honoured(_LENGTH, 110),
+    "MaxTgtSentLength": honoured(_LENGTH, 110, older=("MaxSentLength",)),
     "TooLongSequence": sets(
         "batch.too_long", "Ignore", {"Ignore": "drop", "Truncation": "truncate"}
     ),

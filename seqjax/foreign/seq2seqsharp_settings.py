@@ -7,7 +7,7 @@ from typing import Any
 from seqjax.config import values
 from seqjax.config.schema import KEYS, PAIRED, Config
 from seqjax.foreign.fates import Given
-from seqjax.foreign.project import Project, find
+from seqjax.foreign.project import Project, find, read_text
 
 Settings = dict[str, Any]
 
@@ -21,6 +21,7 @@ _FIXED = {
     "optimizer.clip_norm": 0.0,
     "optimizer.final_rate": 0.0,
     "train.steps": 0,
+    "performance.layers": "scanned",  # Unrolled, such deep models take a CPU minutes to compile.
 }
 _DENSE_LAYERS = 2
 
@@ -128,9 +129,9 @@ def _vocabularies(given: Given, task: str, file: str) -> Settings:
             "data.source_vocab_size": sizes[0],
         }
         paths, sizes = paths[1:], sizes[1:]
-    if len(set(paths) - {""}) > 1:
+    if len(set(paths) - {""}) > 1 and len({read_text(path) for path in paths}) > 1:
         raise given.error(
-            "SharedEmbeddings needs one vocabulary, but SrcVocab and TgtVocab name two files."
+            "SharedEmbeddings needs one vocabulary, but SrcVocab and TgtVocab differ."
         )
     if any(paths):
         return settings | {"data.tokenizer": max(paths)}

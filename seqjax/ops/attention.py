@@ -68,6 +68,9 @@ def _causal_blocks(
 
 
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None) -> jax.Array:
+    # JAX's cuDNN attention has no gradient for an odd length. Either mask hides one more token.
+    length = q.shape[1]
+    q, k, v = (jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (q, k, v))
     # Padded queries count as real, so that no part of the result is left unwritten.
     whole = None if key_lengths is None else jnp.full_like(key_lengths, q.shape[1])
     return jax.nn.dot_product_attention(
@@ -78,7 +81,7 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | No
         query_seq_lengths=whole,
         key_value_seq_lengths=key_lengths,
         implementation="cudnn",
-    )
+    )[:, :length]
 
 
 def _splash(

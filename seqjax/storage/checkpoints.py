@@ -8,7 +8,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orbax.checkpoint as ocp
@@ -37,6 +37,8 @@ class Checkpoint(NamedTuple):
     """From the validation at this step, if there was one. Lower is better."""
     rate_factor: float = 1.0
     """What the schedule "adjust" has cut the rate to."""
+    tokenizer: str = ""
+    """Its fingerprint."""
 
     def restore(self, part: str, placed: Any) -> Any:
         """Reads "params" or "optimizer" straight into the shardings of `placed`, on any mesh."""
@@ -69,7 +71,12 @@ def list_checkpoints(run: files.Path) -> list[Checkpoint]:
         files.check_format(meta, FORMAT_VERSION, folder)
         found.append(
             Checkpoint(
-                folder, meta["step"], meta["tokens"], meta["rank"], meta.get("rate_factor", 1.0)
+                folder,
+                meta["step"],
+                meta["tokens"],
+                meta["rank"],
+                meta["rate_factor"],
+                meta["tokenizer"],
             )
         )
     return sorted(found, key=lambda checkpoint: checkpoint.step)
@@ -126,21 +133,18 @@ class CheckpointWriter:
         self.best_step = best_step(earlier)
         self.best_rank = min((c.rank for c in earlier if c.rank is not None), default=math.inf)
 
-        def rank(metrics: dict[str, float]) -> float:
-            return metrics["rank"]
-
+        # Orbax's own BestN would prune the best if a file of its metrics were lost.
         policies = ocp.checkpoint_managers
-        best = policies.BestN(
-            get_metric_fn=rank, reverse=True, n=1, keep_checkpoints_without_metrics=False
-        )
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
-            best_fn=rank,  # Without it, Orbax forgets the metrics when it restarts.
-            best_mode="min",
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), self]),
             cleanup_tmp_directories=True,
         )
         with self._reporting_failure():
             self._manager = ocp.CheckpointManager(self._root, options=options)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks this as a save begins, and prunes only once that save is whole."""
+        return [checkpoint.step == self.best_step for checkpoint in checkpoints]
 
     def is_best(self, rank: float | None) -> bool:
         return rank is not None and math.isfinite(rank) and rank < self.best_rank
@@ -154,12 +158,11 @@ class CheckpointWriter:
             optimizer=ocp.args.StandardSave(optimizer),
             meta=ocp.args.JsonSave(self._meta | meta),
         )
-        with self._reporting_failure():
-            metrics = None if rank is None else {"rank": rank}
-            self._manager.save(step, args=parts, metrics=metrics, force=True)
-        self.latest_step = step
         if rank is not None:
             self.best_rank, self.best_step = rank, step
+        with self._reporting_failure():
+            self._manager.save(step, args=parts, force=True)
+        self.latest_step = step
 
     def best(self) -> Checkpoint:
         """The best so far, once it is written."""

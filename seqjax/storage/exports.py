@@ -12,6 +12,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 from seqjax import files
+from seqjax.errors import UserError
 from seqjax.storage import hf_export
 from seqjax.storage.run_folder import Description
 from seqjax.storage.tensors import WEIGHTS_FILE, TensorFiles, onto_mesh
@@ -71,6 +72,8 @@ def _as_os_error(error: Exception) -> OSError:
 
 def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
     description, tensors = Description.read(folder, EXPORT_FILE), TensorFiles(folder)
+    if tensors.metadata.get("tokenizer") not in (None, description.tokenizer.fingerprint):
+        raise UserError(f"the weights in {folder} are those of a model with another tokenizer.")
 
     def read_params(placed: Any) -> Any:
         for name, leaf in flatten_dict(placed, sep=".").items():

@@ -95,6 +95,8 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
 def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     """LoRA adapters are merged on the way, so what comes back is always a plain model."""
     run = Description.read(checkpoint.folder.parent.parent, RUN_FILE)
+    if checkpoint.tokenizer != run.tokenizer.fingerprint:
+        raise UserError(f"{checkpoint.folder} was saved by a run with another tokenizer.")
     model = run.config.model
 
     def read_params(placed: Any) -> Any:

@@ -37,6 +37,7 @@ class TensorFiles:
             listed = files.read_json(folder / INDEX_FILE).get("weight_map", {}).values()
             names = sorted({os.path.basename(name) for name in listed})
         self._readers: dict[str, Any] = {}
+        self.metadata: dict[str, str] = {}
         for name in names:
             try:
                 reader = safetensors.safe_open(os.fspath(folder / name), "numpy")
@@ -44,6 +45,7 @@ class TensorFiles:
                 raise UserError(
                     f"{folder / name} is missing or damaged: {error}.\nDownload or copy it again."
                 ) from error
+            self.metadata |= reader.metadata() or {}
             self._readers |= dict.fromkeys(reader.keys(), reader)
         self._stored = {respell(name): name for name in self._readers}
         self.names = set(self._stored)

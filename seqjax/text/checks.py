@@ -69,7 +69,8 @@ def _candidates(
     )
     collisions = [f"{n} is {quoted(*shared[n])}" for n in sorted(mixed)]
     for role, n in reserved.items():
-        if ordinary := [token for token in tokens_of.get(n, ()) if token not in listing.specials]:
+        allowed = listing.specials | {f"<{role}>"}  # The second is what renumbering puts there.
+        if ordinary := [token for token in tokens_of.get(n, ()) if token not in allowed]:
             collisions.append(f"{n} is reserved as {role}, but is {quoted(*ordinary)}")
     collisions += [
         f"{n} is used as {quoted(token)}, but is {quoted(*tokens_of[n])}"

@@ -150,7 +150,7 @@ def _from_sentencepiece(payload: bytes) -> Listing:
 
 
 def _from_lines(text: str, path: files.Path) -> Listing:
-    lines = {n: line.strip(" \t\r") for n, line in enumerate(text.split("\n"), 1)}
+    lines = {n: line.strip(" \t") for n, line in enumerate(re.split(r"\r\n?|\n", text), 1)}
     lines = {n: line for n, line in lines.items() if line}
     if lines and all(len(line) > 1 and line[0] == line[-1] == "'" for line in lines.values()):
         tokens = [line[1:-1] for line in lines.values()]
@@ -159,7 +159,7 @@ def _from_lines(text: str, path: files.Path) -> Listing:
             tokens = [*subtokens.RESERVED, *tokens]
         return _numbered(SubtokenTokenizer.kind, tokens, tokens[:2])
 
-    rows = {n: re.split(r"[ \t\r]+", line) for n, line in lines.items()}
+    rows = {n: re.split(r"[ \t]+", line) for n, line in lines.items()}
     if rows and class_files.is_row(next(iter(rows.values()))):
         entries, classes = class_files.read(rows, path)
         return Listing(WordTokenizer.kind, entries, frozenset(words.RESERVED[:3]), classes=classes)
@@ -175,11 +175,8 @@ def _from_lines(text: str, path: files.Path) -> Listing:
         int(row[-1]) for row in rows.values() if len(row) == 2 and _INTEGER.fullmatch(row[1])
     ]
     tokens = [row[0] for row in rows.values()]
-    if (
-        len(numbers) == len(tokens) > 0
-        and max(numbers) > 0
-        and (0 in numbers[:5] or numbers[0] < numbers[-1])
-    ):
+    is_numbered = len(numbers) == len(tokens) > 0 and max(numbers) > 0
+    if is_numbered and (0 in numbers[:5] or (numbers == sorted(numbers) != numbers[::-1])):
         entries = list(zip(tokens, numbers, strict=True))
         return Listing(WordTokenizer.kind, entries, frozenset(words.RESERVED[:3]))
     others = [token for token in tokens if token not in words.RESERVED]

@@ -72,6 +72,8 @@ def find_tokenizer(spec: str) -> files.Path:
                 f"that can be trained. {suggest(spec, TRAINED_KINDS)}"
             )
         path = hub.download(spec, HUB_FILES)
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        path = path.parent.parent
     if not path.is_dir() or (path / "tokenizer" / "info.json").exists():
         return path
     for name in ("tokenizer.json", "tokenizer.model"):

@@ -37,6 +37,9 @@ def renumbered(listing: Listing, reserved: Mapping[str, int]) -> tuple[bytes, in
     tokens = [
         places[n] if n in places else next(waiting) for n in range(len(places) + len(everyone))
     ]
+    for token, token_id in holders.items():
+        if tokens.index(token) != token_id:
+            raise UserError(f"{token} cannot have the id {token_id} among {len(tokens):,} tokens.")
     if listing.kind == JsonTokenizer.kind:
         return _as_json(listing, tokens, list(holders)), len(tokens)
     return as_text(listing.kind, tokens), len(tokens)

@@ -41,6 +41,7 @@ class SentencePieceTokenizer(Tokenizer):
         """
         # Chunks rather than lines, so that newlines are learned and no long line is skipped.
         chunks = (text[i : i + _CHUNK] for text in texts for i in range(0, len(text), _CHUNK))
+        chunks = (chunk.replace("\u2585", " ") for chunk in chunks)  # It would skip these too.
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(

@@ -126,7 +126,8 @@ def _train(job: Job, mesh: Mesh) -> None:
     hosts.on_leader(
         lambda: run_folder.record_length(job.folder, steps.start if stalled else steps.stop)
     )
-    if stalled or not steps:
+    if latest and (stalled or not steps):
+        restored(latest, trainer.placed)  # A damaged checkpoint must not pass for a finished run.
         raised = "train.patience" if steps else "train.steps or train.epochs"
         console.say(f"{job.folder} has finished {steps.start} updates. Raise {raised} to go on.")
         return

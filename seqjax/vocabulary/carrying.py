@@ -25,6 +25,8 @@ def carry(
         raise UserError("this model reads vectors or trigrams, and has no vocabulary to change.")
     if source and not old.source:
         raise UserError("this model has one vocabulary, so --source-tokenizer has no effect.")
+    if (target and target.source) or (source and source.source):
+        raise UserError("that model has two vocabularies. Give one, as `vocab dump` writes it.")
     new, facts = target or old, dict(before.facts)
     rows = source_rows = _old_rows(old, new)
     if old.source:

@@ -23,9 +23,12 @@ class Report(NamedTuple):
     faults: list[Fault]
 
 
-def open_listing(spec: str) -> Listing:
-    path = find_tokenizer(spec)
-    return listing_of(stored_tokenizer(path)) if path.is_dir() else read_listing(path)
+def open_listing(spec: str, of_source: bool = False) -> Listing:
+    """`of_source` asks for a model's source side, if that has a vocabulary of its own."""
+    if not (path := find_tokenizer(spec)).is_dir():
+        return read_listing(path)
+    tokenizer = stored_tokenizer(path)
+    return listing_of((of_source and tokenizer.source) or tokenizer)
 
 
 def check(
@@ -35,11 +38,12 @@ def check(
     rows: int | None,
     model: str | None,
     sample: Iterable[Record] | None,
+    of_source: bool,
 ) -> Report:
     listing = open_listing(spec)
     findings, faults = [f"{spec}: {counts(listing)}, the highest {listing.size - 1:,}"], []
     if model:
-        theirs = open_listing(model)
+        theirs = open_listing(model, of_source)
         rows, ids = _table_rows(model) or theirs.size, dict(theirs.entries)
         findings.append(f"{model}: {rows:,} rows")
         tokens = {n: token for token, n in ids.items()}
@@ -68,6 +72,8 @@ def check(
 
 def _table_rows(model: str) -> int | None:
     """A Hugging Face model states them. One of ours has a row for each id."""
+    if find_tokenizer(model).is_dir():
+        return None
     folder = files.resolve(model)
     path = (folder if folder.exists() else hub.download(model, ["config.json"])) / "config.json"
     if not path.exists():

@@ -29,7 +29,7 @@ COMMANDS = {
     "export": "export {run} --out {out}/model",
     "export-hf": "export {run} --out {out}/model --format hf",
     "write": "write {run} token_table --out {out}/weights",
-    "vocab-build": "vocab build {corpus} --out {out}/vocab --classes 3",
+    "vocab-build": "vocab build {corpus} --out {out}/vocab --vocab-size 300",
     "vocab-carry": "vocab carry {run} --tokenizer {run} --out {out}/model",
     "plot": "plot {run} --out {out}/loss.png",
     "gke": "launch gke --name a --device v5e-16 --image r/i --out {out}/gke "

@@ -61,3 +61,9 @@ def test_automatic_accumulation_fits_the_device_without_waste():
     assert fewest_micro_batches([(480, 1024)], 8, 16384) == 4
     assert fewest_micro_batches([(480, 1024)], 8, 7 * 1024) == 10
     assert fewest_micro_batches([(2, 1024)], 1, 100) == 2
+
+
+def test_an_epoch_has_each_window_once_when_the_last_is_a_power_of_two():
+    windows = 2**16 + 1
+    plan = WindowPlan(2 * windows, Shape(1, 2), seed=0)
+    assert len({plan.start(number) for number in range(windows)}) == windows

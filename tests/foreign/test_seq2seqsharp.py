@@ -9,7 +9,7 @@ from seqjax.config.loading import load_training_config
 from seqjax.config.schema import KEYS
 from seqjax.config.values import as_flat
 from seqjax.foreign import paddlerec
-from seqjax.foreign.fates import HONOURED, NO_EFFECT, REFUSED, name_in
+from seqjax.foreign.fates import HONOURED, NO_EFFECT, REFUSED, names_in
 from seqjax.foreign.reference import reference
 from seqjax.foreign.seq2seqsharp_options import OPTIONS
 from seqjax.foreign.translation import open_project
@@ -50,7 +50,7 @@ def translated(options, folder, **overrides):
 
 
 def test_every_option_has_a_fate_and_the_manual_lists_it():
-    assert [name for name in KNOWN.split() if not name_in(OPTIONS, name)] == []
+    assert [name for name in KNOWN.split() if not names_in(OPTIONS, name)] == []
     for option in (*OPTIONS.values(), *paddlerec.OPTIONS.values()):
         assert option.fate in (HONOURED, NO_EFFECT, REFUSED) and option.note
         assert not option.key or option.key in KEYS
@@ -109,6 +109,10 @@ def test_every_honoured_option_changes_the_outcome_somewhere(tmp_path):
         (
             PAIRS | {"IsEncoderTrainable": False, "DecoderStartLearningRateFactor": 0.5},
             {"optimizer.rate_factors": "encoder:0.0,output:0.5,decoder:0.5,target_embeddings:0.5"},
+        ),
+        (
+            PAIRS | {"VocabSize": 99, "MaxSentLength": 32, "SharedEmbeddings": True},
+            {"data.vocab_size": 99, "model.context": 33},
         ),
         (PAIRS | {"ClsVocab": None, "PrimaryTaskId": 1}, {"task": "tag-text"}),
         (
@@ -196,6 +200,13 @@ def test_a_project_trains_validates_tests_aligns_and_dumps(cli, tmp_path, monkey
     assert max(logged(tmp_path / "m.model", "learning_rate")) == pytest.approx(0.005)
     status, out, _ = cli("-ConfigFilePath", "o.json", "-Task", "DumpVocab")
     assert status == 0 and f"{pieces.id_to_piece(3)}\t5" in out.splitlines()
+    alone = {
+        "Task": "Test",
+        "ModelFilePath": "m.model",
+        "InputTestFile": "x",
+        "BeamSearchSize": "3",
+    }
+    assert "--beam=3" in open_project(None, flags=alone).commands[0]
     assert "bleu" in cli("train", "o.json", "-Task", "Valid")[1]
 
     write_lines(tmp_path / "raw.txt", ["the cat", "", "a dog"])

@@ -3,6 +3,7 @@ import os
 import pathlib
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -145,18 +146,16 @@ def test_another_runs_dumps_are_not_overwritten(whole):
 @pytest.mark.parametrize("done_file", ["", "DONE"])
 def test_a_pass_is_awaited_and_not_read_half_way(done_file, tmp_path, monkeypatch, capsys):
     folder, draft = tmp_path / "1", tmp_path / "1" / "b.tmp"
+    clock = [time.time()]
     steps = [
         folder.mkdir,
-        lambda: write_lines(folder / "a", ["x"]),
-        lambda: (
-            write_lines(draft, ["y"]),
-            os.utime(folder / "a", (0, 0)),
-            os.utime(draft, (0, 0)),
-        ),
+        lambda: os.utime(write_lines(folder / "a", ["x"]), (0, 0)),  # As rsync -a leaves it.
+        lambda: (write_lines(draft, ["y"]), clock.append(clock[0] + 9999)),
         lambda: draft.rename(folder / "b"),
         *[lambda: write_lines(folder / "DONE", ["ok"])] * bool(done_file),
     ]
     monkeypatch.setattr(arrival, "sleep", lambda _: steps.pop(0)())
+    monkeypatch.setattr(arrival, "time", lambda: clock[-1])
     online = OnlineConfig(missing="wait", done_file=done_file, settle_seconds=3600)
     assert [pathlib.Path(p).name for p in arrival.await_pass(str(folder), online)] == ["a", "b"]
     errors = capsys.readouterr().err

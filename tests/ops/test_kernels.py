@@ -148,3 +148,21 @@ def test_the_choice_of_kernel_is_told(platform, capability, keys, expected):
 def test_a_kernel_that_was_asked_for_is_never_swapped():
     with pytest.raises(UserError, match="splash needs a TPU"):
         choose_kernels(load_config("demo", {"performance.attention": "splash"}), jax.devices()[0])
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([5, 2])])
+def test_cudnn_is_given_even_lengths_that_change_nothing(lengths, monkeypatch):
+    """XLA's implementation of the same function stands in, with the rule that cuDNN's has."""
+    real = jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, implementation, **masks):
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
+        return real(q, k, v, **masks)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    inputs = normal((2, 5 if lengths is None else 3, 4, 8), (2, 5, 2, 8), (2, 5, 2, 8))
+    found, expected = (
+        with_gradients(lambda *x, k=kernels: attention(*x, lengths, k), inputs)
+        for kernels in (Kernels(attention="cudnn"), Kernels())
+    )
+    assert_close(found, expected, 1e-5)

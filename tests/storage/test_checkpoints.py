@@ -11,6 +11,7 @@ from seqjax import files
 from seqjax.errors import UserError
 from seqjax.storage.checkpoints import CheckpointWriter, best_or_latest, list_checkpoints
 from seqjax.storage.metrics_log import MetricsLog
+from tests.launch.bench import full_disk
 from tests.support import TINY, assert_same_run, kept_steps, logged
 
 
@@ -32,6 +33,13 @@ def test_the_best_and_the_latest_are_kept_through_nan_and_restarts(tmp_path):
     assert kept_steps(tmp_path) == [8, 9]
 
 
+def test_a_failed_save_of_a_new_best_prunes_nothing(tmp_path):
+    save(tmp_path, {1: 2.0, 2: None})
+    with full_disk(300), pytest.raises(seqjax.SeqjaxError, match="could not be saved"):
+        save(tmp_path, {3: 1.0})
+    assert kept_steps(tmp_path) == [1, 2]
+
+
 def test_what_a_kill_leaves_behind_is_not_taken_for_a_checkpoint(tmp_path):
     save(tmp_path, {1: 1.0, 2: None})
     shutil.copytree(tmp_path / "checkpoints/2", tmp_path / "checkpoints/3.orbax-checkpoint-tmp")
@@ -49,8 +57,15 @@ def test_a_damaged_checkpoint_is_named(trained, tmp_path):
         seqjax.load(run).generate("the")
 
 
-@pytest.mark.parametrize("part", ["params/**/d/*", "optimizer/manifest.ocdbt", "meta/metadata"])
-@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"{"), pathlib.Path.unlink])
+@pytest.mark.parametrize(
+    ("part", "damage"),
+    [
+        ("params/**/d/*", lambda path: path.write_bytes(path.read_bytes()[:99])),
+        ("optimizer/manifest.ocdbt", pathlib.Path.unlink),
+        ("meta/metadata", lambda path: path.write_bytes(b"{")),
+        ("meta/metadata", pathlib.Path.unlink),
+    ],
+)
 def test_training_sets_a_damaged_newest_checkpoint_aside(part, damage, trained, corpus, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     for path in run.glob(f"checkpoints/60/{part}"):

@@ -27,6 +27,11 @@ def test_vector_lines_are_the_same_with_and_without_ids(tmp_path):
     assert read(bare) == read(named) == [tuple(line.split("\t")) for line in VECTORS]
 
 
+def test_vectors_with_semicolons_are_not_taken_for_text(tmp_path):
+    with pytest.raises(seqjax.UserError, match='line 1: field 1 holds "1;0;2"'):
+        read(write_lines(tmp_path / "v.txt", ["1;0;2\t0;1;0"]))
+
+
 def test_text_comes_as_lines_as_columns_or_as_judged_pairs(tmp_path):
     expected = [("q", "good", "bad"), ("r", "fine")]
     judged = [("Query", "Document", "Label"), ("q", "bad", 0), ("r", "fine", 1), ("q", "good", 1)]

@@ -60,7 +60,7 @@ def test_the_mesh_and_accumulation_change_results_by_rounding_alone(train, use_d
     use_devices(8)
     layouts = [{"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "batch.accumulate": 2}]
     if "model.norm" not in model:
-        layouts.append({"batch.accumulate": 3})  # Plain data parallelism, with empty rows.
+        layouts.append({"batch.accumulate": 4})  # Plain data parallelism, with empty rows.
     for number, layout in enumerate(layouts):
         spread = train(f"spread{number}", model | layout)
         for key in ("loss", "grad_norm", "valid_loss"):
@@ -78,6 +78,18 @@ def test_saved_on_four_devices_and_resumed_on_one(train, use_devices, monkeypatc
     use_devices(1)
     moved = train("moved")
     assert logged(moved, "loss") == pytest.approx(logged(unbroken, "loss"), abs=1e-3)
+    weights = (
+        {k: x for k, x in saved_arrays(run).items() if "table" in k} for run in (moved, unbroken)
+    )
+    assert_close(*weights, 1e-3)
+
+
+def test_training_refuses_a_shard_that_is_cut_short(corpus, tmp_path):
+    seqjax.prepare(corpus, tmp_path / "data", tokenizer="char")
+    shard = tmp_path / "data" / "train-00000.bin"
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(seqjax.UserError, match=r"train-00000\.bin is damaged"):
+        seqjax.train(TINY, data=tmp_path / "data", out=tmp_path / "run")
 
 
 def test_a_finished_run_is_left_alone_and_more_steps_extend_it(train, capsys):

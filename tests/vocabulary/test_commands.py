@@ -4,14 +4,25 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sentencepiece import sentencepiece_model_pb2
 
 import seqjax
+from seqjax.data.prepared import Prepared
 from seqjax.text.loading import open_tokenizer
-from seqjax.text.subtokens import SubtokenTokenizer
+from seqjax.text.subtokens import ESCAPING, SubtokenTokenizer
 from seqjax.text.words import WordTokenizer
 from seqjax.training.trainer import Trainer
 from tests.examples import write_lines
-from tests.support import TINY, WORDS, logged, sentences, write_corpus, write_word_tokenizer
+from tests.support import (
+    TINY,
+    WORDS,
+    documents,
+    foreign_sentencepiece,
+    logged,
+    sentences,
+    write_corpus,
+    write_word_tokenizer,
+)
 
 SUBTOKENS = SubtokenTokenizer.train(sentences(50), 50)
 
@@ -61,7 +72,8 @@ def test_words_heed_the_cap_and_the_minimum_count():
     [
         ("<unk>\t0\n<s>\t0\n</s>\t0\nb\t-2.5\na\t-3\n", {"</s>": 0, "<unk>": 2, "b": 5, "a": 6}),
         ("\ufeffb\r\n\r\na\r\n", {"b": 5, "a": 6}),
-        ("b\t90\na\t7\n", {"b": 5, "a": 6}),
+        ("b\t90\ra\t7\r", {"b": 5, "a": 6}),
+        ("a 120\nb 7\nz 300\n", {"a": 5, "z": 7}),
         ("</s>\t0\n<unk>\t1\na\t65536\nb\t119546\n", {"a": 65536, "b": 119546}),
         ("'<pad>_'\n'<EOS>_'\n'a'\n", {"a": 2}),
         ("'a'\n' '\n", {"<EOS>": 1, "a": 2, " ": 3}),
@@ -86,6 +98,7 @@ def bpe(vocabulary, merges="[]"):
         ("t.json", bpe('"a": 0, "b": 1', '["a b"]'), "merges of tokens that are absent"),
         ("t.vocab", "a\nb\na\n", 'repeated tokens (1): "a" has the ids [5, 7]'),
         ("t.vocab", "</s>\t0\n<unk>\t1\na\t2\nb\t2\nc\t3\n", "shared ids"),
+        ("t.vocab", "</s>\t0\n<unk>\t1\na\t5\n", "gaps in the ids (1): 2 to 4"),
         ("t.subwords", "'a'\n'a'\n", "repeated tokens"),
     ],
 )
@@ -150,3 +163,40 @@ def test_class_files_are_written_as_cntk_does_and_must_agree(cli, tmp_path):
         write_lines(out / name, wrong)
         status, _, errors = cli("vocab", "check", out / "vocab.txt")
         assert status == 2 and name in errors
+
+
+def test_a_reserved_id_gets_a_token_of_its_own_in_a_word_file(cli, tmp_path):
+    check = "vocab", "check", write_lines(tmp_path / "a", ["x", "y"]), "--renumber", tmp_path / "b"
+    assert "cannot have the id 255" in cli(*check, "--reserved", "start=255")[2]
+    assert cli(*check, "--reserved", "start=5")[0] == 1
+    assert cli("vocab", "check", tmp_path / "b", "--reserved", "start=5")[0] == 0
+
+
+def test_a_sentencepiece_model_with_a_repeated_piece_is_reported(cli, tmp_path):
+    model = sentencepiece_model_pb2.ModelProto.FromString(foreign_sentencepiece())
+    model.pieces[6].piece = model.pieces[5].piece
+    (tmp_path / "m.model").write_bytes(model.SerializeToString())
+    status, out, _ = cli("vocab", "check", tmp_path / "m.model")
+    assert status == 1 and "has the ids [5, 6]" in out
+
+
+@pytest.mark.parametrize("kind", ["word", "subtoken"])
+@pytest.mark.parametrize("gap", [" ", ""])
+def test_one_line_of_100_kb_is_learned_from(kind, gap, tmp_path):
+    line = gap.join(["naïve"] * 20_000)
+    text, settings = write_lines(tmp_path / "t.snt", [line]), {"data.valid_fraction": 0}
+    seqjax.prepare(text, tmp_path / "p", tokenizer=kind, vocab_size=40, overrides=settings)
+    assert documents(tmp_path / "p") == [line]
+
+
+@pytest.mark.parametrize("form", ["{}", "'{}_'"])
+def test_large_ids_survive_in_word_and_subtoken_files(form, tmp_path):
+    first = [] if form == "{}" else [f"'{c}'" for c in ESCAPING]
+    start = len(first) + (2 if first else 5)
+    path = write_lines(
+        tmp_path / "v", [*first, *(form.format(f"w{n}") for n in range(start, 119547))]
+    )
+    corpus = write_corpus(tmp_path / "c.jsonl", ["w65535 w65536 w119546"])
+    seqjax.prepare(corpus, tmp_path / "p", tokenizer=path)
+    ids = Prepared(tmp_path / "p").split("train").column("tokens").read(0, 3)
+    assert ids.tolist() == [65535, 65536, 119546]
