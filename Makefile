@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/seqjax generate runs/demo --prompt 'The "for" statement' --temperature 0.7
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,11 +1,12 @@
 import os
-import socket
 import tempfile
+from importlib.metadata import version
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Tiny models take far longer to optimise than to run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    older_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10")
+    os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -19,7 +20,7 @@ from hypothesis import settings  # noqa: E402
 import seqjax  # noqa: E402
 from seqjax.cli.main import run  # noqa: E402
 from tests.examples import write_bert  # noqa: E402
-from tests.support import TINY, start, write_corpus  # noqa: E402
+from tests.support import TINY, cluster, start, write_corpus  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -83,18 +84,10 @@ def job():
     started = []
 
     def launch(*commands, processes=None, devices=1, join_seconds=120):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        env = {
-            "SEQJAX_COORDINATOR": address,
-            "SEQJAX_PROCESSES": str(processes or len(commands)),
-            "SEQJAX_JOIN_SECONDS": str(join_seconds),
-            "JAX_NUM_CPU_DEVICES": str(devices),
-        }
+        places = cluster(processes or len(commands), devices, join_seconds)
         ours = [
-            start(*command, env=env | {"SEQJAX_PROCESS_ID": str(number)})
-            for number, command in enumerate(commands)
+            start(*command, env=env)
+            for command, env in zip(commands, places, strict=False)
             if command
         ]
         started.extend(ours)

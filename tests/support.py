@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -137,6 +138,20 @@ def start(*arguments, env=None, **options):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=env, text=True, **(pipes | options))
+
+
+def cluster(processes, devices=1, join_seconds=120):
+    """The environment of each process of a job, whose coordinator is on a free loopback port."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {
+        "SEQJAX_COORDINATOR": address,
+        "SEQJAX_PROCESSES": str(processes),
+        "SEQJAX_JOIN_SECONDS": str(join_seconds),
+        "JAX_NUM_CPU_DEVICES": str(devices),
+    }
+    return [shared | {"SEQJAX_PROCESS_ID": str(number)} for number in range(processes)]
 
 
 def wait_for(condition, process):

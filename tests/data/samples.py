@@ -8,9 +8,9 @@ import zipfile
 import pyarrow
 import pyarrow.parquet
 
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import DataConfig
 from seqjax.data.sources import Skipped
-from seqjax.tasks import TASKS
 
 
 def tar(members):

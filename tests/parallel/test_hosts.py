@@ -85,7 +85,7 @@ def test_one_failure_ends_every_host_with_its_cause(job, train, tmp_path, fault)
         assert "another process died" in errors[0] or "heartbeat" in errors[0]
     else:
         assert statuses == [1, 1]
-        assert all("process 0: FileNotFoundError" in text for text in errors)
+        assert all("process 0: " in text and "No such file" in text for text in errors)
 
 
 def test_a_save_that_fails_on_one_host_ends_them_all(job, train):

@@ -1,8 +1,12 @@
 """What every task and every model option must do on the one trainer."""
 
+import contextlib
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import types
 
 import pytest
@@ -10,7 +14,7 @@ import pytest
 import seqjax
 from seqjax.config.registry import TASKS
 from tests.examples import SMALL, TOWERS, write_lines, write_task
-from tests.support import assert_same_run, before_update, ends, flags, logged
+from tests.support import assert_same_run, before_update, cluster, flags, logged
 
 INPUTS = ["rot hund", "", "klein katze und blau"]
 WORDS = {"data.tokenizer": "word", "batch.tokens": 96}
@@ -79,20 +83,39 @@ def test_a_mesh_with_accumulation_agrees_with_one_device(case, use_devices, tmp_
     assert_agree(run, case.run)
 
 
-def test_two_processes_agree_with_one(case, job, empty_config, tmp_path):
-    command = [
-        "train",
-        empty_config,
-        "--data",
-        case.data,
-        "--valid",
-        case.valid,
-        "--out",
-        tmp_path / "run",
-        *flags(case.settings),
-    ]
-    statuses, _, errors = ends(job(command, command))
-    assert statuses == [0, 0], errors
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    """Trains in one pair of processes for all the cases, as starting and joining them is slow."""
+    script = (
+        "import json, sys, seqjax\n"
+        "for line in sys.stdin:\n"
+        "    seqjax.train(**json.loads(line))\n"
+        "    print('done', flush=True)"
+    )
+    log = tmp_path_factory.mktemp("hosts") / "errors"
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        pipes["stderr"] = stack.enter_context(open(log, "w"))
+        hosts = [
+            subprocess.Popen(
+                [sys.executable, "-c", script], env=os.environ | env, text=True, **pipes
+            )
+            for env in cluster(2)
+        ]
+        for host in hosts:
+            stack.enter_context(host)
+            stack.callback(host.kill)
+
+        def train(**arguments):
+            for host in hosts:
+                print(json.dumps(arguments, default=str), file=host.stdin, flush=True)
+            assert all("done\n" in host.stdout for host in hosts), log.read_text()
+
+        yield train
+
+
+def test_two_processes_agree_with_one(case, two_processes, tmp_path):
+    two_processes(config=case.settings, data=case.data, valid=case.valid, out=tmp_path / "run")
     assert_agree(tmp_path / "run", case.run)
 
 

@@ -112,7 +112,7 @@ def test_a_user_cannot_spell_a_special_token_nor_a_template_leave_its_sandbox(ch
         ("a.jsonl", '{"prompt": "q"}', 'line 1: there is no "completion" field; found prompt'),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', 'message 1: there is no "content"'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', 'role "assistant"'),
-        ("a.txt", "q [SEP] a\rq [SEP] a", "more than once.*carriage return"),
+        ("a.txt", "q [SEP] a\rq [SEP] a\n", "more than once.*carriage return"),
         ("a.txt", "q [SEP] a\nno separator\n", r"line 2: expected \"question \[SEP\] answer"),
     ],
 )

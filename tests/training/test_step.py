@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from seqjax.config.schema import OptimizerConfig
+from seqjax.config.schema import Config, OptimizerConfig
 from seqjax.data.loader import load
 from seqjax.errors import UserError
 from seqjax.ops.kernels import Kernels
@@ -26,6 +26,8 @@ def make_trainer(settings=None, **kernels):
 
 def test_a_token_counts_the_same_in_any_micro_batch():
     class Given:
+        config = Config()
+
         def losses(self, params, batch, key):
             return {"loss": params["w"] * (batch["losses"] * batch["real"]).sum()}
 

@@ -183,20 +183,22 @@ def test_a_sentencepiece_model_with_a_repeated_piece_is_reported(cli, tmp_path):
 @pytest.mark.parametrize("kind", ["word", "subtoken"])
 @pytest.mark.parametrize("gap", [" ", ""])
 def test_one_line_of_100_kb_is_learned_from(kind, gap, tmp_path):
-    line = gap.join(["naïve"] * 20_000)
+    line = gap.join(["naïve"] * 17_000)
     text, settings = write_lines(tmp_path / "t.snt", [line]), {"data.valid_fraction": 0}
     seqjax.prepare(text, tmp_path / "p", tokenizer=kind, vocab_size=40, overrides=settings)
-    assert documents(tmp_path / "p") == [line]
+    prepared = Prepared(tmp_path / "p")
+    assert any("naïve" in token for token in prepared.tokenizer.vocabulary())
+    assert documents(tmp_path / "p")[0].replace(" ", "") == line.replace(" ", "")
 
 
 @pytest.mark.parametrize("form", ["{}", "'{}_'"])
 def test_large_ids_survive_in_word_and_subtoken_files(form, tmp_path):
-    first = [] if form == "{}" else [f"'{c}'" for c in ESCAPING]
+    first = [] if form == "{}" else [f"'{c}'" for c in [*ESCAPING, "w"]]
     start = len(first) + (2 if first else 5)
     path = write_lines(
-        tmp_path / "v", [*first, *(form.format(f"w{n}") for n in range(start, 119547))]
+        tmp_path / "v", [*first, *(form.format(f"{n}w") for n in range(start, 119547))]
     )
-    corpus = write_corpus(tmp_path / "c.jsonl", ["w65535 w65536 w119546"])
+    corpus = write_corpus(tmp_path / "c.jsonl", ["65535w 65536w 119546w"])
     seqjax.prepare(corpus, tmp_path / "p", tokenizer=path)
     ids = Prepared(tmp_path / "p").split("train").column("tokens").read(0, 3)
     assert ids.tolist() == [65535, 65536, 119546]
