@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -149,6 +150,14 @@ def _too_deep(where: str) -> UserError:
         f"{where}: the JSON is nested deeper than the limit of {limits.JSON_DEPTH} levels. Keep "
         "only the fields that are to be read."
     )
+
+
+def finite(cell: str) -> float | None:
+    """None for a cell that holds no finite number."""
+    try:
+        return value if math.isfinite(value := float(cell)) else None
+    except ValueError:
+        return None
 
 
 def field_key(name: str) -> str:

@@ -1,7 +1,6 @@
 """Queries with their documents: from PaddleRec's vector lines, lines of text, or tables."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -65,7 +64,9 @@ def split_cells(line: str) -> tuple[str, ...]:
 def _is_vector(cell: str) -> bool:
     """A few faulty values or a wrong separator leave it a vector, to be reported as one."""
     values = re.split(r"[,;]", cell[:1000].replace('"', ""))
-    return len(values) > 1 and 2 * sum(_number(value) is not None for value in values) > len(values)
+    return len(values) > 1 and 2 * sum(formats.finite(value) is not None for value in values) > len(
+        values
+    )
 
 
 def without_names(cells: Sequence[str]) -> tuple[str, ...]:
@@ -109,7 +110,7 @@ def _from_rows(rows: Iterable[Row], skipped: Skipped) -> Iterator[Query]:
                 skipped.add("rows without a query or a document", where)
         elif len(columns) != 3 or columns[2].casefold() not in _JUDGEMENTS:
             yield Query(where, (query, document, *filter(None, others)))
-        elif (grade := _number(others[0])) is None:
+        elif (grade := formats.finite(others[0])) is None:
             raise UserError(f'{where}: the {columns[2]} "{others[0][:40]}" is no number.')
         else:
             judged.setdefault(query, []).append((grade, document, where))
@@ -120,10 +121,3 @@ def _from_rows(rows: Iterable[Row], skipped: Skipped) -> Iterator[Query]:
                 yield Query(where, (query, document, *worse))
         if max(documents)[0] <= 0:
             skipped.add("queries without a document judged above 0", documents[0][2])
-
-
-def _number(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None

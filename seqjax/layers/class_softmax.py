@@ -23,7 +23,7 @@ _TILES_PER_BLOCK = 1
 
 class _Blocks(NamedTuple):
     tokens: np.ndarray
-    """[blocks, size]: the token in each place."""
+    """[blocks, size]: the token in each place. An empty place has one past the last."""
     classes: np.ndarray
     """[blocks, size]: its class, or -1 for an empty place."""
     places: np.ndarray
@@ -40,7 +40,7 @@ def _blocks(class_of: tuple[int, ...]) -> _Blocks:
     by_class = np.argsort(class_of, kind="stable")
     places = np.empty(len(class_of), np.int32)
     places[by_class] = np.arange(len(class_of)) + (starts - sizes.cumsum() + sizes).repeat(sizes)
-    tokens, classes = np.zeros(used + -used % size, np.int32), np.full(used + -used % size, -1)
+    tokens, classes = (np.full(used + -used % size, n, np.int32) for n in (len(class_of), -1))
     tokens[places], classes[places] = np.arange(len(class_of)), class_of
     return _Blocks(tokens.reshape(-1, size), classes.reshape(-1, size), places)
 
@@ -86,7 +86,9 @@ class ClassSoftmax(Softmax):
         )
         tiles = grouped.tile(block, len(blocks.tokens), _TILES_PER_BLOCK)
         inputs = tiles.spread(hidden.reshape(-1, hidden.shape[-1]))
-        members = table[jnp.asarray(blocks.tokens)[tiles.groups]]
+        # By blocks first, so that the gradient is added up a block at a time and not row by row.
+        by_block = grouped.moved(table[: self.vocab_size], blocks.tokens.ravel(), blocks.places)
+        members = by_block.reshape(*blocks.tokens.shape, -1)[tiles.groups]
         scores = tiles.collect(product("nti,noi->nto", inputs, members, self.kernels))
         classes = jnp.asarray(blocks.classes)
         is_rival = classes[block] == classes[block, place][:, None]

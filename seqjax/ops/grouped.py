@@ -26,11 +26,11 @@ class Tiles(NamedTuple):
 
     def spread(self, x: jax.Array) -> jax.Array:
         """[rows, ...] to [tiles, tile size, ...], with zeros in the empty slots."""
-        return _moved(x, self.rows.ravel(), self.slots).reshape(*self.rows.shape, *x.shape[1:])
+        return moved(x, self.rows.ravel(), self.slots).reshape(*self.rows.shape, *x.shape[1:])
 
     def collect(self, x: jax.Array) -> jax.Array:
         """The reverse."""
-        return _moved(x.reshape(-1, *x.shape[2:]), self.slots, self.rows.ravel())
+        return moved(x.reshape(-1, *x.shape[2:]), self.slots, self.rows.ravel())
 
     def times(self, x: jax.Array, matrices: jax.Array, kernels: Kernels) -> jax.Array:
         """[tiles, tile size, inputs] times its group's of [groups, inputs, outputs]."""
@@ -56,12 +56,12 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _moved(x: jax.Array, sources: jax.Array, destinations: jax.Array) -> jax.Array:
+def moved(x: jax.Array, sources: Any, destinations: Any) -> jax.Array:
     """x[sources]. Its gradient is a gather too, where autodiff would make a slower scatter."""
     return _take(x, sources)
 
 
-_moved.defvjp(
+moved.defvjp(
     lambda x, sources, destinations: (_take(x, sources), destinations),
     lambda destinations, grad: (_take(grad, destinations), None, None),
 )

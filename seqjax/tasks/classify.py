@@ -163,13 +163,8 @@ class Classification(EncoderTask):
         }
 
     def stand_in_batches(self) -> Batches:
-        def fill(items: np.ndarray, shape: Shape) -> Batch:
-            rows = encoder_rows(ex.noise(items, shape.length, self.vocab_size), shape.length)
-            return rows | {"labels": np.ones((len(items), len(self.labels.names)), np.int32)}
-
-        return ex.stand_in(
-            Shape(self.config.batch.tokens // self.config.row_length, self.config.row_length), fill
-        )
+        columns = len(self.labels.names)
+        return self.rows_of_noise(lambda rows: {"labels": np.ones((len(rows), columns), np.int32)})
 
     def describe(self, split: Split, pretrained: bool) -> list[str]:
         examples, first = Examples(split), np.arange(1)

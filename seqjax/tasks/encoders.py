@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from seqjax.config.registry import ENCODERS
 from seqjax.config.schema import Config, ModelConfig
-from seqjax.data.plans import Batch
+from seqjax.data.plans import Batch, Batches, Shape
 from seqjax.data.prepared import Split
 from seqjax.data.records import Facts
 from seqjax.decoding.options import flag
@@ -130,6 +130,16 @@ class EncoderTask(Task):
 
     def inherits(self, name: str, start: Task) -> bool:
         return inherits_head(name, self, start)
+
+    def rows_of_noise(self, answers: Callable[[np.ndarray], Batch]) -> Batches:
+        """Stand-in batches of single texts. `answers` makes the other columns from the tokens."""
+
+        def fill(items: np.ndarray, shape: Shape) -> Batch:
+            rows = encoder_rows(ex.noise(items, shape.length, self.vocab_size), shape.length)
+            return rows | answers(rows["tokens"])
+
+        length = self.config.row_length
+        return ex.stand_in(Shape(self.config.batch.tokens // length, length), fill)
 
     def flops_per_token(self) -> float:
         return self.network.encoder.flops_per_token(0)  # Rows are short, so attention adds little.

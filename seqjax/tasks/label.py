@@ -246,13 +246,7 @@ class Labelling(EncoderTask):
         return encoder_rows(texts, shape.length) | {"tags": tags}
 
     def stand_in_batches(self) -> Batches:
-        def fill(items: np.ndarray, shape: Shape) -> Batch:
-            rows = encoder_rows(ex.noise(items, shape.length, self.vocab_size), shape.length)
-            return rows | {"tags": np.ones_like(rows["tokens"])}
-
-        return ex.stand_in(
-            Shape(self.config.batch.tokens // self.config.row_length, self.config.row_length), fill
-        )
+        return self.rows_of_noise(lambda tokens: {"tags": np.ones_like(tokens)})
 
     def describe(self, split: Split, pretrained: bool) -> list[str]:
         examples, first = Examples(split), np.arange(1)

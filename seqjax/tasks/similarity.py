@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from seqjax.config.schema import DataConfig
+from seqjax.data import formats
 from seqjax.data.corpora import ALIGNED
 from seqjax.data.loader import DeviceBatch
 from seqjax.data.plans import Batch, Batches, Shape
@@ -39,13 +40,6 @@ from seqjax.text.tokenizer import Ids, Tokenizer
 
 _TEXTS = ("text1", "text2")
 _SIDES = ("tokens", "second")
-
-
-def _number(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
 
 
 class SimilarityCodec(ExampleCodec):
@@ -75,7 +69,7 @@ class SimilarityCodec(ExampleCodec):
                 'some pairs have a "score" and others a "label". Give them all the same.'
             )
         ((name, seen),) = surveys["train"].labels.items()
-        numbers = {text: _number(text.replace(",", ".")) for text in seen}
+        numbers = {text: formats.finite(text.replace(",", ".")) for text in seen}
         numeric = sum(each.count for text, each in seen.items() if numbers[text] is not None)
         is_numeric = 2 * numeric >= sum(each.count for each in seen.values())
         if name.lower() == "label":  # Classes are often numbered.
@@ -90,7 +84,7 @@ class SimilarityCodec(ExampleCodec):
             for item in found.items()
         )
         for text, each in everywhere:
-            if _number(text) is None:
+            if formats.finite(text) is None:
                 remedy = (
                     "Write decimals with a point"
                     if re.fullmatch(r"-?\d+,\d+", text)
@@ -206,7 +200,7 @@ class Similarity(EncoderTask):
         """Label ids, or the cosines that the scores stand for."""
         if self.network.outputs:
             return self.labels.rows(answers)
-        scores: list[Any] = [_number(answer["labels"][0][0]) for answer in answers]
+        scores: list[Any] = [formats.finite(answer["labels"][0][0]) for answer in answers]
         if None in scores:
             raise UserError("this model gives scores, but the data's pairs have classes.")
         low, high = self.facts.get("scores") or (min(scores), max(scores))
