@@ -56,7 +56,11 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     arguments, overrides = split_overrides(arguments)
     arguments, foreign = split_flags(arguments)
-    options = build_parser().parse_args(arguments)
+    options, unknown = build_parser().parse_known_args(arguments)
+    if unknown:
+        raise UserError(
+            f"unrecognized arguments: {' '.join(unknown)}.\nSee `seqjax {options.command} --help`."
+        )
     if overrides and not hasattr(options, "overrides"):
         raise UserError(f"seqjax {options.command} takes no --config.KEY flags.")
     options.overrides, options.foreign = overrides, foreign

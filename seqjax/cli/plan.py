@@ -87,4 +87,4 @@ def _lines(plan: dict[str, Any]) -> list[str]:
     suggestion = (
         plan["suggestion"]["flags"] if plan["suggestion"] else "no layout fits with room to spare"
     )
-    return [*lines, f"suggested   {suggestion}"]
+    return [*lines, f"for speed   {suggestion}"]

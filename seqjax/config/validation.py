@@ -36,7 +36,7 @@ def validate(config: Config) -> None:
     if config.row_length > config.model.context:
         raise UserError(
             f"batch.length ({config.batch.length}) exceeds model.context "
-            f"({config.model.context}). Lower it, or set it to 0 for the whole context."
+            f"({config.model.context}). Lower it, or raise model.context."
         )
     if config.batch.tokens < config.row_length and not config.model.towers:
         raise UserError(

@@ -140,6 +140,9 @@ def read_delimited(
     needed = max(map(int, choices[0])) if numbered else 2
     header = None if numbered else _find_header(texts, separators, choices)
     start, separator = header or (0, _evenest(texts, separators, needed))
+    if not (header or numbered):  # It will be refused. The message shows the header, not a title.
+        filled = [sum(map(bool, text.split(separator))) for text in texts]
+        start = next((n for n, count in enumerate(filled) if count > 1), 0)
     for where, line in opening[:start]:
         if line.strip(f" {_SEPARATORS}"):
             skipped.add("lines above a table's header", where)
@@ -162,11 +165,12 @@ def _find_header(
 
 
 def _evenest(lines: Sequence[str], separators: str, needed: int) -> str:
-    """The separator that gives the first line the `needed` cells, and most lines just as many."""
+    """The separator that gives the first row the `needed` cells, and most rows just as many."""
 
     def merit(separator: str) -> tuple[bool, float, int]:
         widths = [len(row) for row in csv.reader(lines, delimiter=separator) if row] or [0]
-        return widths[0] >= needed, widths.count(widths[0]) / len(widths), widths[0]
+        first = next((width for width in widths if width > 1), widths[0])  # Below any title.
+        return first >= needed, widths.count(first) / len(widths), first
 
     return max(separators, key=merit)
 

@@ -39,8 +39,10 @@ def predict_file(runtime: Runtime, path: str, output: str | None, options: Optio
             )
         # A faulty line is found before any time is spent on the others.
         checked = inputs() if path != "-" else iter(())
-        runtime.predictor.check(options, checked)
-        collections.deque(checked, maxlen=0)
+        predictor = runtime.predictor
+        with console.quiet():  # The second reading gives the notices.
+            predictor.check(options, checked)
+            collections.deque(checked, maxlen=0)
         is_typed = path == "-" and sys.stdin.isatty()
         predictions = runtime.predict(inputs(), options, 1 if is_typed else INPUTS_AT_ONCE)
         if not hosts.is_leader():

@@ -97,11 +97,13 @@ def training_plan(
     """
     batch, too_long = config.batch, (lengths.reshape(len(items), -1) > longest).any(1)
     if too_long.any():
+        limit = "batch.length" if batch.length else "model.context"
+        limit = limit if longest == config.row_length else "batch.tokens"
         report = (
             f"{too_long.sum():,} of {len(items):,} examples are longer than a row of {longest:,} "
             f"tokens (the longest has {lengths.max():,}), and are "
             f"{'cut' if batch.too_long == 'truncate' else 'dropped'}. "
-            "See batch.length and batch.too_long."
+            f"To keep them whole, raise {limit}. See also batch.too_long."
         )
         if batch.too_long == "drop":
             items, lengths = items[~too_long], lengths[~too_long]

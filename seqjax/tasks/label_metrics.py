@@ -62,7 +62,9 @@ def judge_column(
         totals[row] - logits[row, ids[label]] for row, label in enumerate(wanted) if label in ids
     ]
     present = sorted({*wanted, *chosen})
-    table = precision_recall_fscore_support(wanted, chosen, labels=present, zero_division=0)
+    table = precision_recall_fscore_support(
+        wanted, chosen, labels=present, average=None, zero_division=0
+    )
     metrics: Metrics = {
         "accuracy": sum(a == b for a, b in zip(wanted, chosen, strict=True)) / len(wanted),
         "macro_f1": float(table[2].mean()),

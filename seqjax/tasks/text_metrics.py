@@ -39,7 +39,7 @@ class TextJudge:
                 texts[number] = found[0].text
                 show(done, "")
         if not any(texts):
-            warn_all_empty()
+            warn_all_empty(decoding)
         metrics: Metrics = {
             name: metric.corpus_score(texts, None).score for name, metric in self._metrics.items()
         }

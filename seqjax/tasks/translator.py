@@ -128,7 +128,7 @@ class Translator(Predictor):
                 yield number, Prediction(fields, [text, cell], fields)
         self.report_unfinished()
         if inputs and empty == len(inputs) and options.get("max_new_tokens") != 0:
-            warn_all_empty()
+            warn_all_empty(self.decoding(options))
 
     def score(self, inputs: Sequence[Input]) -> list[float]:
         pairs = [given.pair() for given in inputs]
@@ -165,10 +165,11 @@ class Translator(Predictor):
         return run_rows(run, lengths, self.config.batch.tokens // 2, self._context, self.mesh)
 
 
-def warn_all_empty() -> None:
+def warn_all_empty(decoding: Decoding) -> None:
+    narrower = ", or try --beam 1" * (decoding.beam.width > 1)
     console.notice(
         "every text that the model wrote is empty: it chooses the end token first. A model does "
-        "that until it has learned enough. Train for longer or on more pairs, or try --beam 1."
+        f"that until it has learned enough. Train for longer or on more pairs{narrower}."
     )
 
 

@@ -37,6 +37,10 @@ _OWN_MODEL_KEYS = (
 # These describe parts that are made anew if the start has none, or another.
 _DECODER_KEYS = ("model.decoder", "model.decoder_layers", "model.coverage", "model.pointer")
 _PART_KEYS = ("model.decoder_layers", "model.pointer", "model.pooling", "model.unit_vectors")
+_FIXED_CONTEXT = (
+    " It has a learned vector for each position.\nTo train on shorter rows, set batch.length. "
+    "Longer ones need another model."
+)
 _MODEL_FACTS = ("classes",)  # These too fix the meaning of weights.
 TOKENIZER_KEYS = (
     "data.tokenizer",
@@ -172,11 +176,13 @@ def _inherit(job: Job, start: Description) -> Config:
     own_parts = set(job.chosen.intersection(_PART_KEYS))
     if start.config.task not in WRITING:
         own_parts.update(_DECODER_KEYS)
+    if "model.context" in job.chosen and start.config.model.positions != "learned":
+        own_parts.add("model.context")  # No weight depends on it.
     if start.facts.get("pooling_is_open"):
         own_parts |= {"model.pooling"}
     changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
     for key in job.chosen.intersection(changed):
-        hint = " To train on shorter rows, set batch.length." if key == "model.context" else ""
+        hint = _FIXED_CONTEXT if key == "model.context" else ""
         raise UserError(
             f"{key} is {theirs[key]!r} in {job.init}, and cannot become {ours[key]!r}.{hint}"
         )
@@ -187,8 +193,9 @@ def _inherit(job: Job, start: Description) -> Config:
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
     if "batch.length" not in job.chosen:
         # Rows stay as long as the config planned them, if the model and the budget allow.
-        length = min(job.config.row_length, start.config.model.context, job.config.batch.tokens)
-        inherited["batch.length"] = 0 if length == start.config.model.context else length
+        context = inherited.get("model.context", job.config.model.context)
+        length = min(job.config.row_length, context, job.config.batch.tokens)
+        inherited["batch.length"] = 0 if length == context else length
     return values.update(job.config, inherited)
 
 

@@ -235,3 +235,10 @@ def test_pairs_and_several_label_columns(read):
 )
 def test_conll_reads_the_same_however_it_was_saved(read, content):
     assert read("label", {"a.conll": content}) == [("世界 #", "B-X O"), ("b", "O")]
+
+
+@pytest.mark.parametrize("title", ["Tickets, Q3;", "Tickets"])
+def test_a_missing_column_lists_the_header_below_a_title(title, tmp_path):
+    (path := tmp_path / "t.csv").write_text(f"{title}\nMessage;Team\nhello, you;a\nhi;b\n")
+    with pytest.raises(UserError, match=r'line 2: .* but found "Message", "Team"'):
+        list(TASKS["classify"].codec.read([str(path)], DataConfig(), Skipped()))

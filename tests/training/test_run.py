@@ -270,3 +270,10 @@ def test_a_resumed_run_compiles_nothing_anew(corpus, empty_config, tmp_path):
 
     first = cached_after(2)
     assert any(name.startswith("jit_step") for name in first) and cached_after(4) == first
+
+
+def test_a_model_without_learned_positions_can_be_given_a_longer_context(train, corpus, tmp_path):
+    start = train("start", {"model.positions": "rotary", "train.steps": 1})
+    longer = {"model.context": 64, "train.steps": 1}
+    run = seqjax.train(TINY, data=corpus, init=start, out=tmp_path / "longer", overrides=longer)
+    assert len(seqjax.load(run).generate("the cat " * 6, max_new_tokens=0)) == 48
