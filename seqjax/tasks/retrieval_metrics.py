@@ -22,7 +22,8 @@ def ranking_metrics(
     """
     right = wrong = ties = 0
     ranks, losses = [], []
-    for block in np.array_split(np.arange(len(queries)), -(-len(queries) // POOL)):
+    for numbers in np.array_split(np.arange(len(queries)), -(-len(queries) // POOL)):
+        block: list[int] = numbers.tolist()
         pool = np.unique(np.concatenate([listed[n] for n in block]))
         for n, scores in zip(block, queries[block] @ documents[pool].T, strict=True):
             scores, places = scores.round(6), np.searchsorted(pool, listed[n])
