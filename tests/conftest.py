@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -6,12 +7,15 @@ from importlib.metadata import version
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Tiny models take far longer to optimise than to run.
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10")
-    os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
+    quick = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", quick + older_emitters)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 _compile_cache = tempfile.TemporaryDirectory(prefix="seqjax-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compile_cache.name)
+gc.set_threshold(100_000)  # As the command does: tracing makes many objects, and few are garbage.
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

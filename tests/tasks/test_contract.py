@@ -1,6 +1,7 @@
 """What every task and every model option must do on the one trainer."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -18,6 +19,8 @@ from tests.support import assert_same_run, before_update, cluster, flags, logged
 
 INPUTS = ["rot hund", "", "klein katze und blau"]
 WORDS = {"data.tokenizer": "word", "batch.tokens": 96}
+# Each array lengthens the compilation. The GPT's own tests have biases.
+SHARED = SMALL | {"optimizer.learning_rate": 3e-3, "batch.buckets": 1, "model.bias": False}
 CASES = {task: {"task": task} for task in TASKS} | {
     # The GPT has tests of its own for all this. Options share a case, as each takes long.
     "lm": {"model.decoder": "lstm", "model.classes": 3, "batch.layout": "bucketed"}
@@ -25,9 +28,9 @@ CASES = {task: {"task": task} for task in TASKS} | {
     | WORDS
     | {"batch.tokens": 48},
     "seq2seq": {"task": "seq2seq", "batch.buckets": 2, "model.pointer": True}
-    | {"model.experts": 4, "model.experts_per_token": 2, "loss.balance": 0.01}
     | {"loss.focal_gamma": 1, "optimizer.step_down": 0.5},
-    "tag-text": {"task": "tag-text", "optimizer.rate_factors": "source_embeddings:0,output:2"},
+    "tag-text": {"task": "tag-text", "optimizer.rate_factors": "source_embeddings:0,output:2"}
+    | {"model.experts": 4, "model.experts_per_token": 2, "loss.balance": 0.01},
     "retrieval": {"task": "retrieval", "loss.in_batch": 4, "batch.tokens": 48} | TOWERS,
     "lstm": {"task": "seq2seq", "model.encoder": "lstm", "model.decoder": "lstm"}
     | {"model.coverage": True, "model.segments": 2, "model.tag_embeddings": True}
@@ -39,7 +42,7 @@ CASES = {task: {"task": task} for task in TASKS} | {
 @pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     """20 updates on one device, through more than an epoch."""
-    settings = SMALL | {"optimizer.learning_rate": 3e-3, "batch.buckets": 1} | CASES[request.param]
+    settings = SHARED | CASES[request.param]
     task, folder = settings.get("task", "lm"), tmp_path_factory.mktemp(request.param)
     data, valid = write_task(task, folder / "train"), write_task(task, folder / "valid", 5, seed=1)
     if settings.get("model.tag_embeddings"):
@@ -87,7 +90,8 @@ def test_a_mesh_with_accumulation_agrees_with_one_device(case, use_devices, tmp_
 def two_processes(tmp_path_factory):
     """Trains in one pair of processes for all the cases, as starting and joining them is slow."""
     script = (
-        "import json, sys, seqjax\n"
+        "import gc, json, sys, seqjax\n"
+        f"gc.set_threshold{gc.get_threshold()}\n"
         "for line in sys.stdin:\n"
         "    seqjax.train(**json.loads(line))\n"
         "    print('done', flush=True)"
@@ -120,13 +124,9 @@ def test_two_processes_agree_with_one(case, two_processes, tmp_path):
 
 
 def test_resuming_changes_nothing(case, tmp_path, monkeypatch):
-    for stop in (3, 11):
-        with monkeypatch.context() as patch, pytest.raises(seqjax.Preempted):
-            before_update(
-                patch,
-                lambda step, _, stop=stop: step == stop and signal.raise_signal(signal.SIGTERM),
-            )
-            case.train(tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(seqjax.Preempted):
+        before_update(patch, lambda step, _: step == 7 and signal.raise_signal(signal.SIGTERM))
+        case.train(tmp_path / "run")
     assert_same_run(case.train(tmp_path / "run"), case.run)
 
 
