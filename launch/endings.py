@@ -8,7 +8,7 @@ from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
 
 SIGNALLED = 128
 """A shell reports death by a signal as this plus the signal's number."""
-TERMINATED = SIGNALLED + signal.SIGTERM
+TERMINATED, HUNG_UP = SIGNALLED + signal.SIGTERM, SIGNALLED + signal.SIGHUP
 
 _OUTCOMES: dict[int, Exit] = {
     Exit.FINISHED: Exit.FINISHED,
@@ -16,6 +16,7 @@ _OUTCOMES: dict[int, Exit] = {
     Exit.INTERRUPTED: Exit.INTERRUPTED,
     Exit.PREEMPTED: Exit.PREEMPTED,
     TERMINATED: Exit.PREEMPTED,  # Before training begins there is nothing to save.
+    HUNG_UP: Exit.PREEMPTED,
 }
 
 
@@ -34,7 +35,7 @@ class Ending(NamedTuple):
         if self.outcome == Exit.USER_ERROR:
             return f"{self.who} found a mistake in the job, and its output says which"
         if self.outcome == Exit.PREEMPTED:
-            return f"{self.who} stopped on SIGTERM"
+            return f"{self.who} stopped on a signal, or because storage was out of reach"
         if self.status - SIGNALLED in list(signal.Signals):
             name = signal.Signals(self.status - SIGNALLED).name
             hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""

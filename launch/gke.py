@@ -12,7 +12,7 @@ from seqjax.hardware import cluster
 from seqjax.hardware.slices import parse_slice
 
 from . import bundle, shell
-from .job import MODULE, Job, check_name
+from .job import MAX_RESTARTS, MODULE, Job, check_name
 
 _CHIPS_PER_HOST = 4
 
@@ -25,7 +25,7 @@ class Workload:
     slices: int = 1
     spot: bool = False
     service_account: str | None = None
-    max_restarts: int = 20
+    max_restarts: int = MAX_RESTARTS
 
 
 def launch(job: Job, workload: Workload, out: str | None = None, dry_run: bool = False) -> None:
@@ -76,6 +76,7 @@ def _check(job: Job, workload: Workload) -> None:
         )
     for path in job.mounted_paths():
         console.notice(f"add a volume to jobset.yaml for {path}: a pod's own disk ends with it.")
+    job.check_for_tpu(workload.device, workload.slices)
 
 
 def _manifest(workload: Workload, arguments: Sequence[str]) -> str:

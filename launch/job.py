@@ -3,16 +3,18 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from seqjax.config.axes import axis_sizes, within_slice
 from seqjax.config.schema import MeshConfig
 from seqjax.errors import UserError
+from seqjax.hardware.chips import Machine, parse_machine
 from seqjax.hardware.cluster import COOPERATING
 
 # -P keeps a folder named seqjax in the working directory from hiding the installed package.
 MODULE = ("-P", "-m", "seqjax")
+MAX_RESTARTS = 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Job:
     writes: Sequence[str] = ()
     mesh: MeshConfig | None = None
     """Axis sizes, where they are known before the job starts."""
+    preflight: Callable[[int, Machine | None, Callable[[str], bool]], None] = lambda *_: None
+    """Refuses whatever the job would, as far as this machine can tell.
+
+    It takes the number of devices or 0, their kind if it is known, and a test of whether a path of
+    the job means the same on this machine.
+    """
     program: Sequence[str] = (sys.executable, *MODULE)
 
     @property
@@ -42,6 +50,11 @@ class Job:
     def check_mesh(self, devices_per_slice: int, slices: int = 1) -> None:
         if self.mesh:
             within_slice(axis_sizes(self.mesh, devices_per_slice * slices), slices)
+
+    def check_for_tpu(self, device: str, slices: int) -> None:
+        """A local path is one that the hosts mount, so it is not looked into here."""
+        machine = parse_machine(f"{slices}x{device}" if slices > 1 else device)
+        self.preflight(machine.devices, machine, lambda path: False)
 
     def mounted_paths(self) -> list[str]:
         """The paths that remote hosts must have mounted. Relative ones cannot work there."""

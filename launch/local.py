@@ -1,47 +1,70 @@
 """Several processes on this machine: stand-ins for hosts, or one process per GPU."""
 
-import ctypes
+import contextlib
+import functools
 import importlib.util
+import itertools
 import os
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from seqjax import console
 from seqjax.errors import Exit, UserError
 from seqjax.hardware import cluster
+from seqjax.hardware.cluster import end_with_parent
 
 from . import shell
-from .endings import SIGNALLED, TERMINATED, Ending, conclude, first_cause
-from .job import Job
+from .endings import HUNG_UP, SIGNALLED, TERMINATED, Ending, conclude, first_cause
+from .job import MAX_RESTARTS, Job
 
 _GRACE_SECONDS = 35.0
 """How long the others get to exit after one process fails.
 
 They normally exit within 30 seconds, unless they are still waiting for it to connect.
 """
-_PR_SET_PDEATHSIG = 1
+_LONGEST_PAUSE_SECONDS = 60
 
 
-def launch(job: Job, processes: int, devices_per_process: int, dry_run: bool = False) -> None:
+def launch(
+    job: Job,
+    processes: int,
+    devices_per_process: int,
+    dry_run: bool = False,
+    max_restarts: int = MAX_RESTARTS,
+) -> None:
+    """The job is not checked beyond its arguments, since it starts at once and costs nothing."""
     if processes > 1:
         job.check_cooperates()
     job.check_mesh(processes * devices_per_process)
     _check_gpus(processes * devices_per_process)
-    coordinator = f"127.0.0.1:{_free_port()}"
-    environments = [
-        _environment(coordinator, processes, i, devices_per_process) for i in range(processes)
-    ]
+
+    def environments() -> list[dict[str, str]]:
+        coordinator = f"127.0.0.1:{_free_port()}"
+        return [
+            _environment(coordinator, processes, i, devices_per_process) for i in range(processes)
+        ]
+
     if dry_run:
-        for environment in environments:
+        for environment in environments():
             assignments = [f"{key}={value}" for key, value in environment.items()]
             print(shell.join([*assignments, *job.command]))
         return
-    cause = first_cause(_run(job.command, environments))
+    with _noting_signals() as received:
+        for restart in itertools.count(1):
+            cause = first_cause(_run(job.command, environments(), received))
+            # A signal to the launcher itself asks for the whole job to stop.
+            if cause.outcome != Exit.PREEMPTED or received or restart > max_restarts:
+                break
+            console.say(f"{cause.describe()}: restart {restart} of at most {max_restarts}")
+            deadline = time.monotonic() + min(2 ** (restart - 1), _LONGEST_PAUSE_SECONDS)
+            while time.monotonic() < deadline and not received:
+                time.sleep(0.02)
+            if received:
+                break
     remedy = " The same command continues." if cause.outcome == Exit.PREEMPTED else ""
     conclude(cause.outcome, f"{cause.describe()}.{remedy}")
 
@@ -80,14 +103,25 @@ def _check_gpus(needed: int) -> None:
         )
 
 
-def _run(command: Sequence[str], environments: Sequence[dict[str, str]]) -> list[Ending]:
-    children: list[subprocess.Popen[bytes]] = []
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
     }
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _run(
+    command: Sequence[str], environments: Sequence[dict[str, str]], received: list[int]
+) -> list[Ending]:
+    children: list[subprocess.Popen[bytes]] = []
     try:
         for environment in environments:
             children.append(
@@ -98,7 +132,7 @@ def _run(command: Sequence[str], environments: Sequence[dict[str, str]]) -> list
                     # Otherwise a child would get Ctrl-C twice, from the terminal and from this
                     # process. A second Ctrl-C means "do not save".
                     start_new_session=True,
-                    preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+                    preexec_fn=functools.partial(end_with_parent, signal.SIGTERM),
                 )
             )
         return _watch(children, received)
@@ -106,24 +140,20 @@ def _run(command: Sequence[str], environments: Sequence[dict[str, str]]) -> list
         for child in children:
             child.kill()
             child.wait()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-def _end_with_parent() -> None:
-    """Has the kernel send SIGTERM if the launcher is killed, so that no process trains unseen."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _watch(children: Sequence[subprocess.Popen[bytes]], received: list[int]) -> list[Ending]:
     """Forwards signals until all children end, or the grace period after a failure runs out."""
     running = dict(enumerate(children))
     endings: list[Ending] = []
-    deadline = float("inf")
+    deadline, forwarded = float("inf"), 0
+    to_send: list[int] = []
     while running:
         time.sleep(0.02)
-        while received:
-            number = signal.SIGINT if received.pop(0) == signal.SIGINT else signal.SIGTERM
+        new = received[forwarded:]
+        to_send, forwarded = to_send + new, forwarded + len(new)
+        while to_send:
+            number = signal.SIGINT if to_send.pop(0) == signal.SIGINT else signal.SIGTERM
             for child in running.values():
                 child.send_signal(number)
         for index, child in list(running.items()):
@@ -133,8 +163,8 @@ def _watch(children: Sequence[subprocess.Popen[bytes]], received: list[int]) -> 
             status = code if code >= 0 else SIGNALLED - code
             endings.append(Ending(f"process {index}", status, time.monotonic()))
             # It died before it connected to the others, so they must be told to stop.
-            if status == TERMINATED:
-                received.append(signal.SIGTERM)
+            if status in (TERMINATED, HUNG_UP):
+                to_send.append(signal.SIGTERM)
             if status not in (Exit.FINISHED, Exit.PREEMPTED):  # A save may take any time.
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if running and time.monotonic() > deadline:

@@ -11,7 +11,7 @@ from seqjax import console, files
 from seqjax.errors import SeqjaxError, UserError
 
 from . import shell
-from .job import Job, check_name
+from .job import MAX_RESTARTS, Job, check_name
 
 _SUBMIT = ("sbatch", "--parsable")
 _SUBMIT_SECONDS = 120
@@ -28,12 +28,13 @@ class Allocation:
     gpus_per_process: int = 0
     time: str | None = None
     save_seconds: int = 180
-    max_restarts: int = 20
+    max_restarts: int = MAX_RESTARTS
     flags: Sequence[str] = ()
 
 
 def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
     script = batch_script(job, allocation)
+    _preflight(job, allocation)
     # SBATCH_* variables in the environment would override the script, but not the command line.
     command = [*_SUBMIT, *_flags(allocation)]
     if dry_run:
@@ -56,6 +57,17 @@ def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
     log = "" if _names(allocation.flags) & {"--output"} else f" Its output goes to {stem}.log."
     console.say(f"Submitted {stem}.sbatch.{log} To stop it: scancel {number}")
     console.result(number)
+
+
+def _preflight(job: Job, allocation: Allocation) -> None:
+    waits = "--dependency" in _names(allocation.flags)  # An earlier job may write the files.
+
+    def is_here(path: str) -> bool:
+        """A full path that is missing here may be on a node's own disk."""
+        return not waits and (os.path.exists(path) or not os.path.isabs(path))
+
+    gpus = allocation.nodes * allocation.processes_per_node * allocation.gpus_per_process
+    job.preflight(gpus, None, is_here)
 
 
 def batch_script(job: Job, allocation: Allocation) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from seqjax import outages
 from seqjax.errors import UserError
 from seqjax.texts import Texts, as_paths
 
@@ -49,13 +51,13 @@ def prepare(
     validate_for_task(config, chosen)
     validate_data(config.data, chosen.keys(), has_valid=bool(valid))
 
-    from seqjax.config.registry import TASKS
+    from seqjax.config.registry import CODECS, TASKS
     from seqjax.data.prepare import preparation
 
     with as_paths(inputs) as train_paths, as_paths(valid) as valid_paths:
         request = preparation.Request(
             plugins.data_format(task),
-            TASKS[task].codec,
+            CODECS[task]() if task in CODECS else TASKS[task].codec,
             config.data,
             config.seed,
             files.as_list(train_paths),
@@ -67,7 +69,7 @@ def prepare(
 
 
 def train(
-    config: ConfigSource,
+    config: ConfigSource | None,
     *,
     data: Paths | Texts | None = None,
     valid: Paths | Texts | None = None,
@@ -76,34 +78,37 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     profile: bool = False,
     on_metrics: Callable[[dict[str, Any]], object] | None = None,
+    branch: PathLike | None = None,
 ) -> str:
     """Trains, or continues the run in `out`, and returns that folder's path.
 
     `config` is a preset name, a .py, .json or .yaml file, a ConfigDict or a dictionary.
     `overrides` maps dotted keys to values. `out` defaults to runs/NAME, after the config.
     `on_metrics` is called with each new line of metrics.jsonl, on the process that writes it.
+    `branch` is RUN/checkpoints/STEP, from which a new run in `out` goes on. If `config` is None,
+    the settings and the data are those of that run, or else of the run in `out`.
     """
     with as_paths(data) as data_paths, as_paths(valid) as valid_paths:
-        project = open_project(config, overrides, data_paths, valid_paths, out)
+        project = open_project(
+            config, overrides, data_paths, valid_paths, out, init=init, branch=branch
+        )
         has_own_files = isinstance(data, Texts) or isinstance(valid, Texts)
         return train_project(
-            project, init, profile=profile, on_metrics=on_metrics, has_own_files=has_own_files
+            project, profile=profile, on_metrics=on_metrics, has_own_files=has_own_files
         )
 
 
-def train_project(project: Project, init: PathLike | None, **job_options: Any) -> str:
+@outages.recognising()
+def train_project(project: Project, **job_options: Any) -> str:
     from seqjax import files
-    from seqjax.config.loading import load_training_config
 
-    project.require_training()
-    config, chosen, data, valid, out, _ = project
-    settings, folder = load_training_config(config, chosen, data, valid, init), files.resolve(out)
+    started = time.monotonic()
+    settings, folder = project.training_config(), files.resolve(project.out)
 
+    from seqjax.training.job import job_of
     from seqjax.training.run import train
-    from seqjax.training.setup import Job
 
-    start = None if init is None else os.fspath(init)
-    job = Job(settings, frozenset(chosen), data, valid, folder, start, **job_options)
+    job = job_of(project, settings, started=started, **job_options)
     if settings.online.days:
         from seqjax.online.run import train_passes
 
@@ -126,20 +131,16 @@ def batches(
     Each is a dictionary of NumPy arrays with a row for each sequence. Raw files are prepared in a
     temporary folder, with the tokenizer of `init` if there is one.
     """
-    from seqjax.config.loading import load_training_config
-
     if start < 0:
         raise UserError(f"start must be 0 or more, but is {start}.")
     with as_paths(data) as paths:
-        project = open_project(config, overrides, paths)
-        project.require_training()
-        settings = load_training_config(project.config, project.overrides, project.data, (), init)
+        project = open_project(config, overrides, paths, init=init)
+        settings = project._replace(valid=()).training_config()
 
         from seqjax.training.workload import global_batches
 
-        model = None if init is None else os.fspath(init)
         yield from global_batches(
-            settings, frozenset(project.overrides), model, project.data, start
+            settings, frozenset(project.overrides), project.init, project.data, start
         )
 
 
@@ -161,11 +162,14 @@ def open_project(
     valid: Paths | None = None,
     out: PathLike | None = None,
     flags: Mapping[str, str] | None = None,
+    *,
+    init: PathLike | None = None,
+    branch: PathLike | None = None,
 ) -> Project:
     """Another tool's config is translated. What the user gave beside it outranks what it says."""
     from seqjax import files
     from seqjax.config import values
-    from seqjax.config.loading import default_run_folder
+    from seqjax.config.loading import DATA_SUFFIXES, default_run_folder, own_settings
     from seqjax.config.project import Project
 
     name = os.fspath(config) if isinstance(config, str | os.PathLike) else ""
@@ -175,11 +179,42 @@ def open_project(
         files.as_list(data),
         files.as_list(valid),
         os.fspath(out or ""),
+        init=None if init is None else os.fspath(init),
+        branch=None if branch is None else os.fspath(branch),
     )
-    if flags or name.lower().endswith((".json", ".yaml", ".yml")):
+    if branch is not None and not out:
+        raise UserError("a branch goes on in a new folder. Name it with --out.")
+    if flags or (name.lower().endswith(DATA_SUFFIXES) and not own_settings(name)):
         from seqjax.compat.translation import translate
 
-        return translate(name, flags or {}, asked)
-    if config is None:
+        project = translate(name, flags or {}, asked)._replace(init=asked.init, branch=asked.branch)
+    elif config is not None:
+        project = asked._replace(out=asked.out or default_run_folder(config))
+    elif out:
+        return _continuing(asked, has_config=False)
+    else:
         raise UserError("give a CONFIG: a preset such as demo, or a .py, .json or .yaml file.")
-    return asked._replace(out=asked.out or default_run_folder(config))
+    return project if branch is None else _continuing(project, has_config=True)
+
+
+def _continuing(project: Project, has_config: bool) -> Project:
+    """Takes what the command leaves out from the run in `out`, or from a new branch's trunk."""
+    from seqjax import files
+    from seqjax.config import values
+    from seqjax.storage import branches, run_folder
+
+    run = files.resolve(project.out)
+    if project.branch is not None and (source := branches.source_of(project.branch, run)):
+        run = source.run
+    if not branches.is_started(run):
+        raise UserError(
+            f"{run} holds no run to continue.\n"
+            "Give a CONFIG: a preset such as demo, or a .py, .json or .yaml file."
+        )
+    run_folder.check_plugins(run, run_folder.RUN_FILE)
+    inputs = run_folder.read_marker(run / run_folder.RUN_FILE)["inputs"]
+    return project._replace(
+        config=project.config if has_config else values.in_effect(run_folder.read_config(run)),
+        init=project.init or inputs.get("--init"),
+        has_stored_data=not project.data,
+    )

@@ -28,7 +28,13 @@ class UserError(SeqjaxError):
 
 
 class Preempted(SeqjaxError):
-    """Training saved a checkpoint and stopped on SIGTERM."""
+    """Training saved a checkpoint and stopped on SIGTERM or SIGHUP."""
+
+    status = Exit.PREEMPTED
+
+
+class Unreachable(SeqjaxError):
+    """Storage stayed out of reach through its retries. The same command may well work later."""
 
     status = Exit.PREEMPTED
 

@@ -9,12 +9,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NoReturn, TypeAlias
 
 import filelock
 import fsspec
 from etils import epath
 
+from seqjax import outages
 from seqjax.errors import SeqjaxError, UserError
 
 Path: TypeAlias = epath.Path
@@ -52,18 +53,50 @@ def resolve(path: PathLike) -> Path:
 
 @functools.cache
 def _check_access(bucket: str) -> None:
+    with outages.recognising():
+        try:
+            fsspec.filesystem("gs").exists(f"{bucket}/seqjax-access-check")
+        except Exception as error:  # gcsfs and google-auth share no base class.
+            raise UserError(
+                f"gs://{bucket} cannot be read: {error}\nCheck the bucket's name "
+                "and your access to it: gcloud auth application-default login"
+            ) from error
+
+
+def canonical(path: PathLike) -> str:
+    """One spelling for all the paths that point to the same place, through links or not."""
+    if is_remote(path):
+        return os.fspath(Path(path))
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def same_place(first: PathLike, second: PathLike) -> bool:
+    with contextlib.suppress(OSError):  # This sees hard links and second mounts too.
+        return os.path.samefile(os.path.expanduser(first), os.path.expanduser(second))
+    return canonical(first) == canonical(second)
+
+
+def store_of(path: PathLike) -> tuple[Any, str]:
+    """The fsspec file system of a resolved path, and the path as that spells it."""
+    if is_remote(path):
+        return fsspec.core.url_to_fs(os.fspath(path))
+    return fsspec.filesystem("file"), os.fspath(path)
+
+
+def exists(path: Path) -> bool:
+    """Unlike `Path.exists`, it does not take a network disk that fails for a missing file."""
+    if is_remote(path):
+        return path.exists()
     try:
-        fsspec.filesystem("gs").exists(f"{bucket}/seqjax-access-check")
-    except Exception as error:  # gcsfs and google-auth share no base class.
-        raise UserError(
-            f"gs://{bucket} cannot be read: {error}\nCheck the bucket's name "
-            "and your access to it: gcloud auth application-default login"
-        ) from error
+        outages.retrying(lambda: os.stat(path))
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def require_existing(paths: Sequence[str]) -> None:
     for path in paths:
-        if not (path and resolve(path).exists()):
+        if not (path and exists(resolve(path))):
             raise UserError(f'"{path}" does not exist. Check the path.')
 
 
@@ -93,7 +126,8 @@ def writing_whole(path: Path) -> Iterator[IO[bytes]]:
     if is_remote(path):  # An object appears only once its upload is complete.
         buffer = io.BytesIO()
         yield buffer
-        path.write_bytes(buffer.getvalue())
+        store, name = store_of(path)
+        store.pipe_file(name, buffer.getvalue())
         return
     if _is_stream(path):
         with explaining_writes(path), open(path, "wb") as stream:
@@ -129,8 +163,47 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, *parts: bytes | bytearray) -> None:
-    with writing_whole(path) as file:
-        file.writelines(parts)
+    def write() -> None:
+        with writing_whole(path) as file:
+            file.writelines(parts)
+
+    outages.retrying(write)
+
+
+def read_whole(path: Path) -> bytes:
+    store, name = store_of(path)
+    return outages.retrying(lambda: store.cat_file(name))
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """The contents of a file of any size."""
+    store, name = store_of(path)
+    with store.open(name, "rb") as file:
+        while block := file.read(1 << 24 if is_remote(path) else 1 << 20):
+            yield block
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies a file, or a folder with all its files. Within gs:// nothing is downloaded."""
+    for name in listing(source):
+        inner = os.path.relpath(name, store_of(source)[1])
+        if not is_remote(target):
+            make_folder((target / inner).parent)
+        with explaining_writes(target):
+            (source / inner).copy(target / inner, overwrite=True)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it exists."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_remote(path):
+            store, _ = store_of(path)
+            for name in listing(path):
+                store.rm_file(name)
+        elif os.path.isdir(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
 
 
 def move_contents(source: Path, target: Path, last: str) -> None:
@@ -141,7 +214,7 @@ def move_contents(source: Path, target: Path, last: str) -> None:
     """
     with contextlib.ExitStack() as undo:
         for path in sorted(source.iterdir(), key=lambda path: path.name == last):
-            undo.callback(_remove, target / path.name)
+            undo.callback(discard, target / path.name)
             if not is_remote(target):
                 path.replace(target / path.name)
             elif path.is_dir():
@@ -151,21 +224,36 @@ def move_contents(source: Path, target: Path, last: str) -> None:
         undo.pop_all()
 
 
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        if path.is_dir():
-            path.rmtree()
-        else:
-            path.unlink()
+def discard(path: Path) -> None:
+    """Clears up after another failure, which a failure here must not hide."""
+    with contextlib.suppress(Exception):
+        remove(path)
+
+
+def as_json(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=1)}\n".encode()
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, json.dumps(value, indent=1).encode(), b"\n")
+    write_whole(path, as_json(value))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file of seqjax's own. Looking up a key that it lacks gives an error that names it."""
+
+    class Fields(dict[str, Any]):
+        def __missing__(self, key: str) -> NoReturn:
+            raise UserError(
+                f'{path} lacks the key "{key}", so it is damaged, or seqjax did not write it.\n'
+                "Restore it from a copy, or name another folder."
+            )
+
+    return read_json(path, Fields)
+
+
+def read_json(path: Path, object_type: type[dict[str, Any]] = dict) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(read_whole(path), object_pairs_hook=object_type)
     except FileNotFoundError:
         raise UserError(f"{path} is missing. Restore it from a copy of the folder.") from None
     except ValueError as error:
@@ -175,13 +263,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+class NewerFormat(UserError):
+    pass
+
+
 def check_format(record: dict[str, Any], supported: int, source: PathLike) -> None:
     """Refuses a record that a newer seqjax, or another program, wrote."""
     version = record.get("format_version")
     if not isinstance(version, int):
         raise UserError(f"{source} was not written by seqjax: it has no format_version.")
     if version > supported:
-        raise UserError(
+        raise NewerFormat(
             f"{source} has format version {version}, and this seqjax reads up to {supported}.\n"
             "Upgrade seqjax."
         )
@@ -194,7 +286,7 @@ def fingerprint(value: Any) -> str:
 
 def visible_names(folder: Path) -> list[str]:
     """The names in a folder, without hidden files (locks, drafts) and operating system files."""
-    if not folder.exists():
+    if not exists(folder):
         return []
     if not folder.is_dir():
         raise UserError(f"{folder} is a file, but a folder is needed. Choose another --out.")
@@ -208,17 +300,26 @@ def sizes(folder: Path) -> dict[str, int]:
     It takes one listing, because an object store is slow to ask about each entry.
     """
     if not is_remote(folder):
-        return {
-            entry.name: entry.stat().st_size
-            for entry in os.scandir(folder)
-            if os.path.exists(entry)
-        }
-    store, path = fsspec.core.url_to_fs(os.fspath(folder))
+        found = {}
+        for entry in os.scandir(folder):
+            with contextlib.suppress(FileNotFoundError):  # A broken link, or just now removed.
+                found[entry.name] = entry.stat().st_size
+        return found
+    store, path = store_of(folder)
     listed = {entry["name"].rstrip("/"): entry["size"] for entry in store.ls(path, detail=True)}
     # A folder made in the Cloud console is an object too, and appears in its own listing.
     return {
         os.path.basename(name): size for name, size in listed.items() if name != path.rstrip("/")
     }
+
+
+def listing(path: Path) -> dict[str, dict[str, Any]]:
+    """What the file system knows of each file at or below `path`, by its name in `store_of`."""
+    store, root = store_of(path)
+    found = store.find(root, detail=True)
+    if not is_remote(path):  # fsspec describes a lone file by its name only.
+        return {name: store.info(name) for name in found}
+    return {name: entry for name, entry in found.items() if not name.endswith("/")}
 
 
 def cache_folder() -> Path:
@@ -246,11 +347,15 @@ def locked(folder: Path, holder: str, subject: str = "") -> Iterator[None]:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise UserError(
-                f"another `seqjax {holder}` is writing to {folder}.\n"
-                f"Wait for it to end{'' if subject else ', or choose another --out'}."
-            ) from None
+            raise busy(folder, holder, has_choice=not subject) from None
     try:
         yield
     finally:
         lock.release()
+
+
+def busy(folder: Path, holder: str, has_choice: bool = True) -> UserError:
+    return UserError(
+        f"another `seqjax {holder}` is writing to {folder}.\n"
+        f"Wait for it to end{', or choose another --out' if has_choice else ''}."
+    )

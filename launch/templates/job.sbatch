@@ -2,7 +2,7 @@
 {{directives}}
 
 # Runs one process. srun returns the highest exit status of its tasks. So the statuses that are a
-# root cause (a user's mistake, a preemption) are mapped above the status of any signal.
+# root cause (a mistake, a preemption, an outage) are mapped above the status of any signal.
 task() {
     trap : TERM  # Slurm signals seqjax too; this shell stays to report how it ended.
     export SEQJAX_PROCESSES=$SLURM_NTASKS SEQJAX_PROCESS_ID=$SLURM_PROCID

@@ -139,6 +139,7 @@ def _check(job: Job, request: Request, setup: str | None) -> None:
                 f"{mounted[0]} would be on each worker's own disk, which starts empty and is "
                 "deleted with the slice. Use gs://BUCKET/PATH, or mount shared storage in --setup."
             )
+        job.check_for_tpu(request.device, request.slices)
 
 
 def _require_gcloud() -> None:

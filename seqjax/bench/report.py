@@ -19,7 +19,7 @@ from seqjax.parallel import hosts
 from seqjax.parallel.compiler import use_compile_cache
 from seqjax.parallel.devices import peak_flops, start_devices
 from seqjax.parallel.mesh import build_mesh
-from seqjax.training import fitting
+from seqjax.training.sizing import fitting
 from seqjax.training.workload import Workload
 from seqjax.version import VERSION
 

@@ -13,9 +13,9 @@ from seqjax.config.axes import axis_sizes
 from seqjax.errors import UserError
 from seqjax.parallel import hosts
 from seqjax.tasks.base import Task
-from seqjax.training import fitting
-from seqjax.training.estimates import REMATS, Layout, StepEstimate
-from seqjax.training.fitting import Hardware
+from seqjax.training.sizing import fitting
+from seqjax.training.sizing.estimates import REMATS, Layout, StepEstimate
+from seqjax.training.sizing.fitting import Hardware
 
 Settings = dict[str, Any]
 """Config keys with their values."""

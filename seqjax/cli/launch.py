@@ -2,15 +2,13 @@
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any
 
-from seqjax.cli.options import project_of
-from seqjax.config import plugins
+from seqjax.cli.launched_job import read_job
 from seqjax.errors import UserError
 from seqjax.launch import gke, local, slurm
-from seqjax.launch.job import Job
+from seqjax.launch.job import MAX_RESTARTS
 from seqjax.launch.tpu import commands as tpu
 from seqjax.launch.tpu.request import Request
 
@@ -41,6 +39,7 @@ def _local(parser: argparse.ArgumentParser) -> None:
         "GPUs for each process, or CPU devices if there is no GPU (default: 1)",
         default=1,
     )
+    _restarts(parser)
 
 
 def _slurm(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +112,12 @@ def _gke(parser: argparse.ArgumentParser) -> None:
 
 
 def _restarts(parser: argparse.ArgumentParser) -> None:
-    _count(parser, "--max-restarts", "most restarts after preemptions (default: 20)", least=0)
+    _count(
+        parser,
+        "--max-restarts",
+        "most restarts after preemptions and storage outages (default: 20)",
+        least=0,
+    )
 
 
 def _flags(parser: argparse.ArgumentParser, flag: str, doc: str) -> None:
@@ -138,9 +142,10 @@ def run(options: argparse.Namespace) -> None:
     if options.launcher == "tpu":
         _run_tpu(given)
         return
-    job = _read_job(options.job, options.parse)
+    job = read_job(options.job, options.parse, options.dry_run)
     if options.launcher == "local":
-        local.launch(job, options.processes, options.devices_per_process, options.dry_run)
+        shape = options.processes, options.devices_per_process
+        local.launch(job, *shape, options.dry_run, given.get("max_restarts", MAX_RESTARTS))
     elif options.launcher == "slurm":
         slurm.launch(job, _fill(slurm.Allocation, given), options.dry_run)
     else:
@@ -171,43 +176,14 @@ def _run_tpu(given: dict[str, Any]) -> None:
     capacity = next((kind for kind in ("spot", "reserved") if kind in given), None)
     request = _fill(Request, given | {"capacity": capacity, "flags": tuple(given.get("flags", ()))})
     tpu.launch(
-        _read_job(given["job"], given["parse"]), request, given.get("setup"), follow, dry_run
+        read_job(given["job"], given["parse"], dry_run),
+        request,
+        given.get("setup"),
+        follow,
+        dry_run,
     )
 
 
 def _fill(settings: Any, given: dict[str, Any]) -> Any:
     names = {field.name for field in dataclasses.fields(settings)}
     return settings(**{key: value for key, value in given.items() if key in names})
-
-
-def _read_job(words: list[str], parse: Callable[[list[str]], argparse.Namespace]) -> Job:
-    """Parses the job's arguments here, so that a mistake is not found after hours in a queue."""
-    from seqjax.config.loading import is_preset, load_training_config
-
-    if len(words) < 2 or words[0] != "--" or words[1] in ("launch", "seqjax"):
-        raise UserError('give the command to launch after "--", as in: -- train demo --out RUN')
-    options = parse(words[1:])
-    given = {key: value for key, value in vars(options).items() if value is not None}
-    for plugin in given.get("plugin", ()):
-        plugins.load(plugin)
-    plugin_files = list(filter(plugins.is_file, given.get("plugin", ())))
-    # A model that is no path may be a hub id.
-    models = [given[key] for key in ("init", "model") if os.path.exists(given.get(key, ""))]
-    config_file = None if is_preset(given.get("config", "")) else given.get("config")
-    if options.command != "train":
-        reads = [*given.get("data", ()), *([given["input"]] if "input" in given else []), *models]
-        writes = [given["output"]] if "output" in given else []
-        return Job(words[1:], config_file, plugin_files, reads=reads, writes=writes)
-
-    project = project_of(options)
-    project.require_training()
-    source, overrides, data, valid, out, _ = project
-    config = load_training_config(source, overrides, data, valid, options.init)
-    return Job(
-        words[1:],
-        config_file,
-        plugin_files,
-        reads=[*data, *valid, *models],
-        writes=[out],
-        mesh=config.mesh,
-    )

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from seqjax import console
+from seqjax import console, outages
 from seqjax.cli import (
     bench,
     evaluate,
@@ -19,11 +19,13 @@ from seqjax.cli import (
     plot,
     predict,
     prepare,
+    status,
     train,
+    verify,
     vocab,
     write,
 )
-from seqjax.cli.options import Parser, split_overrides
+from seqjax.cli.options import Parser, check_outputs, split_overrides
 from seqjax.cli.single_dash import split_flags
 from seqjax.config import plugins
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
@@ -42,7 +44,9 @@ COMMANDS = {
     "bench": bench,
     "launch": launch,
     "vocab": vocab,
+    "status": status,
     "plot": plot,
+    "verify": verify,
 }
 
 
@@ -82,19 +86,29 @@ def dispatch(arguments: Sequence[str]) -> None:
         command.before_jax(options)
     for plugin in getattr(options, "plugin", None) or ():
         plugins.load(plugin)
-    command.run(options)
+    check_outputs(options)
+    if not cluster or cluster.processes == 1:
+        command.run(options)
+        return
+    from seqjax.parallel import hosts
+
+    with hosts.failing_together():
+        command.run(options)
+        sys.stdout.flush()
+        hosts.leave_together()
 
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     try:
-        dispatch(arguments)
+        with outages.recognising():
+            dispatch(arguments)
         sys.stdout.flush()
     except SeqjaxError as error:
         if isinstance(error, Preempted):
             console.say(str(error))
         else:
-            print(f"error: {error}", file=sys.stderr)
+            console.say_always(f"error: {error}")
         return error.status
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
@@ -132,6 +146,7 @@ def main() -> NoReturn:
     # again and again and once more at exit, would take a second.
     gc.set_threshold(100_000)
     _ignore_late_callbacks()
-    status = run(sys.argv[1:])
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error that it raises.
+    exit_status = run(sys.argv[1:])
     gc.freeze()
-    sys.exit(status)
+    sys.exit(exit_status)

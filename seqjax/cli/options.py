@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from seqjax.config.project import Project
 
 _PREFIX = "--config."
+_OUTPUTS = ("out", "output", "plot", "hlo")
+_INPUT_FILES = ("config", "plugin", "data", "input", "prefixes", "input_pieces", "output_pieces")
 
 
 class Parser(argparse.ArgumentParser):
@@ -101,12 +103,31 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "config",
         nargs="?",
         metavar="CONFIG",
-        help="a preset such as demo, a .py file, a Seq2SeqSharp .json or a PaddleRec .yaml",
+        help="a preset such as demo; a .py, .json or .yaml file, such as RUN/config.json; a "
+        "Seq2SeqSharp .json or a PaddleRec .yaml",
     )
     add_plugins(parser)
 
 
 def project_of(options: argparse.Namespace) -> "Project":
     data, valid, out = (getattr(options, name, None) for name in ("data", "valid", "out"))
+    start = {name: getattr(options, name, None) for name in ("init", "branch")}
     flags = options.compat_flags
-    return open_project(options.config, overrides_of(options), data, valid, out, flags)
+    return open_project(options.config, overrides_of(options), data, valid, out, flags, **start)
+
+
+def check_outputs(options: argparse.Namespace) -> None:
+    """Refuses, for every command, an output that would replace something that is still needed."""
+    given = {name: value for name, value in vars(options).items() if value}
+    outputs = [(f"--{name}", given.pop(name)) for name in _OUTPUTS if name in given]
+    if "names" in given:  # `write` takes a prefix.
+        outputs = [(flag, f"{path}.{name}") for flag, path in outputs for name in given["names"]]
+    inputs = {
+        f"--{name.replace('_', '-')}": [value] if isinstance(value, str) else value
+        for name, value in given.items()
+        if name in _INPUT_FILES
+    }
+    if outputs:
+        from seqjax.storage.overwriting import require_free
+    for flag, path in outputs:
+        require_free(flag, path, inputs)

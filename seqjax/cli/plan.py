@@ -91,7 +91,7 @@ def _gib(size: int) -> str:
 
 def _lines(plan: dict[str, Any]) -> list[str]:
     layout = ", ".join(f"{name} {value}" for name, value in plan["layout"].items())
-    work = "unknown: the run is given in epochs, so add --data"
+    work = "unknown: a run in epochs needs --data, and one in seconds needs --device"
     if plan["tokens"]:
         work = f"{console.abbreviate(plan['tokens'])} tokens, {plan['flops']:.3g} FLOPs"
     return [

@@ -1,4 +1,4 @@
-"""Draw the loss curves of one run or several."""
+"""Draw the loss, or any other metric, of one run or several."""
 
 import argparse
 
@@ -8,11 +8,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="FILE.png", help="the image to write: .png, .svg or .pdf"
     )
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a key of metrics.jsonl or of an evaluation job, such as grad_norm; repeatable "
+        "(default: the loss and the main scores)",
+    )
+    parser.add_argument(
+        "--x", choices=("step", "tokens", "time"), default="step", help="what to draw them against"
+    )
+    for axis in "xy":
+        parser.add_argument(f"--log-{axis}", action="store_true", help=f"a log scale for {axis}")
 
 
 def run(options: argparse.Namespace) -> None:
     from seqjax import console
-    from seqjax.evaluation.plots import plot
+    from seqjax.evaluation.plots import Axes, plot
 
-    plot(options.runs, options.out)
+    plot(options.runs, options.out, Axes(options.metric, options.x, options.log_x, options.log_y))
     console.say(f"wrote {options.out}")

@@ -1,11 +1,9 @@
 """Complete, translate or label each line of a file."""
 
 import argparse
-import os
 
 from seqjax.cli.decoding import PREDICTING, add_options, options_of
 from seqjax.cli.options import add_model, add_reading, overrides_of
-from seqjax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +34,6 @@ def run(options: argparse.Namespace) -> None:
     from seqjax.inference.predictions import predict_file
     from seqjax.inference.runtime import open_runtime
 
-    for flag, path in (("--input", options.input), ("--prefixes", options.prefixes)):
-        if options.output and path and os.path.realpath(options.output) == os.path.realpath(path):
-            raise UserError(f"--output would overwrite {flag}. Name another file.")
     runtime = open_runtime(options.model, overrides_of(options))
     if options.input_pieces or options.output_pieces:
         runtime.read_through(options.input_pieces, options.output_pieces)

@@ -17,7 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_paths(parser, "--data", "a prepared folder, or raw files")
     add_paths(parser, "--valid", "validation data (default: a seeded random sample of --data)")
-    parser.add_argument("--out", metavar="RUN", help="the run folder (default: runs/CONFIG)")
+    parser.add_argument(
+        "--out",
+        metavar="RUN",
+        help="the run folder (default: runs/CONFIG); without a CONFIG, the run to continue",
+    )
+    parser.add_argument(
+        "--branch",
+        metavar="RUN/checkpoints/STEP",
+        help="go on from this checkpoint in a new folder, under another schedule or length; "
+        "CONFIG and --data default to that run's",
+    )
     parser.add_argument(
         "--init", metavar="MODEL", help="start from this model's weights and tokenizer"
     )
@@ -35,4 +45,4 @@ def run(options: argparse.Namespace) -> None:
         console.notice(f"running: seqjax {project.spelled(number)}")
         options.dispatch(command)
     if not project.commands:
-        api.train_project(project, options.init, profile=options.profile)
+        api.train_project(project, profile=options.profile)

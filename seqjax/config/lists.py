@@ -5,7 +5,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from seqjax.config.schema import PARAMETER_GROUPS, ModelConfig, OptimizerConfig
+from seqjax.config.schema import (
+    PARAMETER_GROUPS,
+    TRACKERS,
+    ModelConfig,
+    OptimizerConfig,
+    TrainConfig,
+)
 from seqjax.errors import UserError, suggest
 
 _TOWER_ACTIVATIONS = ("relu", "tanh", "none")
@@ -86,3 +92,12 @@ def _date(text: str) -> datetime.date:
     except ValueError:
         pass
     raise UserError(f'online.days holds "{text}", which is no date of the form 20210803.')
+
+
+def trackers(train: TrainConfig) -> list[str]:
+    names = _items(train.trackers.lower())
+    if unknown := [name for name in names if name not in TRACKERS]:
+        raise UserError(
+            f'train.trackers cannot hold "{unknown[0]}". {suggest(unknown[0], TRACKERS)}'
+        )
+    return list(dict.fromkeys(names))

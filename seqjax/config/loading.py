@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import json
 import os
 import pathlib
 import pkgutil
@@ -11,7 +12,9 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from seqjax import files
 from seqjax.config import plugins, values
+from seqjax.config.registry import TASKS
 from seqjax.config.schema import KEYS, Config
 from seqjax.config.validation import (
     validate,
@@ -23,6 +26,10 @@ from seqjax.config.validation import (
 from seqjax.errors import UserError, suggest
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens", "train.time_limit")
+DATA_SUFFIXES = (".json", ".yaml", ".yml")
+"""Of config files that hold no code. They may have seqjax's own keys, or another tool's."""
 
 
 def default_config() -> ConfigDict:
@@ -48,6 +55,9 @@ def load_config(
     if isinstance(source, str | os.PathLike):
         source = _read(os.fspath(source), pretrained)
     given = source.to_dict() if isinstance(source, ConfigDict) else source
+    given = values.flatten(given)
+    if any(given.get(key) for key in LENGTH_KEYS):
+        given = {"train.steps": 0} | given  # The default length gives way to any other.
     return apply_overrides(values.update(Config(), given), overrides)
 
 
@@ -89,9 +99,8 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     """Applies the user's overrides, and resets any other key that would contradict them."""
     overrides = values.flatten(overrides)
     config = values.update(config, overrides)
-    for given, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
-        if given in overrides and other not in overrides:
-            config = values.update(config, {other: 0})
+    if any(values.as_flat(config)[key] for key in LENGTH_KEYS if key in overrides):
+        config = values.update(config, {key: 0 for key in LENGTH_KEYS if key not in overrides})
     if "train.epochs" in overrides and "train.min_steps" not in overrides:
         config = values.update(config, {"train.min_steps": 0})
     if "train.validations" in overrides and "train.eval_every" not in overrides:
@@ -101,6 +110,26 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     if open_axes & overrides.keys():
         config = values.update(config, dict.fromkeys(open_axes - overrides.keys(), 1))
     return config
+
+
+def own_settings(name: str) -> dict[str, Any] | None:
+    """What a JSON or YAML file holds, if its keys are seqjax's. A run's config.json is one."""
+    if not name.lower().endswith(DATA_SUFFIXES) or not files.exists(path := files.resolve(name)):
+        return None
+    import yaml
+
+    text = files.read_whole(path)
+    try:
+        settings = json.loads(text) if name.lower().endswith(".json") else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError, RecursionError):
+        return None  # The other tools' readers allow more, and say what is wrong.
+    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
+        return None
+    # Seq2SeqSharp has the key "task" too, and its keys may be in lower case.
+    sections = {key.partition(".")[0] for key in KEYS if "." in key}
+    has_section = any(key.partition(".")[0] in sections for key in settings)
+    is_own = has_section or (settings.keys() <= KEYS.keys() and settings.get("task", "lm") in TASKS)
+    return settings if is_own and "runner" not in settings else None
 
 
 def _read(name: str, pretrained: bool) -> ConfigDict | Mapping[str, Any]:
@@ -119,6 +148,8 @@ def _read(name: str, pretrained: bool) -> ConfigDict | Mapping[str, Any]:
         if "config_string" not in inspect.signature(get_preset).parameters:
             raise UserError(f'the preset {preset} takes no argument. Leave out ":{argument}".')
         return get_preset(config_string=argument)
+    if settings := own_settings(name):
+        return settings
     if not name.endswith(".py"):
         raise UserError(
             f'"{name}" is neither a preset nor a .py, .json or .yaml config file. '

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seqjax.config.loading import ConfigSource
+from seqjax.config.loading import ConfigSource, load_training_config
+from seqjax.config.schema import Config
 from seqjax.errors import UserError
 
 
@@ -16,10 +17,19 @@ class Project(NamedTuple):
     out: str = ""
     commands: Sequence[Sequence[str]] = ()
     """The commands to run, if another tool's config asks for something other than training."""
+    init: str | None = None
+    branch: str | None = None
+    has_stored_data: bool = False
+    """Whether the run in `out`, or the trunk of `branch`, says what the data is."""
 
     def require_training(self) -> None:
         if self.commands:
             raise UserError(f"this config does not train. It stands for: seqjax {self.spelled(0)}")
+
+    def training_config(self) -> Config:
+        self.require_training()
+        has_data = self.data or self.has_stored_data
+        return load_training_config(self.config, self.overrides, has_data, self.valid, self.init)
 
     def spelled(self, number: int) -> str:
         return shlex.join(self.commands[number])

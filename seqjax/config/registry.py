@@ -107,6 +107,9 @@ TASKS = Registry(
     }
 )
 
+# A task's class needs JAX, whose import would take `prepare` seconds. These codecs need none.
+CODECS = Registry({"lm": "seqjax.tasks.lm.records:DocumentCodec"})
+
 # A model's traits repeat those of its class.
 #   transformer       it is a stack of blocks, with heads and an MLP
 #   embedding_width   its embeddings may be narrower or wider than its layers

@@ -27,6 +27,7 @@ DOCUMENT_TASKS = TASKS.having("documents")
 ALIGNED_TASKS = TASKS.having("aligned_files")
 RETRIEVAL_TASKS = TASKS.having("ranks_documents")
 SIZED_KINDS = frozenset({"sentencepiece", "word", "subtoken", "trigram"})
+TRACKERS = ("wandb", "mlflow")
 PARAMETER_GROUPS = ("encoder", "decoder", "source_embeddings", "target_embeddings", "output")
 
 
@@ -727,13 +728,26 @@ class DecodeConfig:
 class TrainConfig:
     steps: int = setting(
         1000,
-        "number of training steps; 0 when train.epochs gives the run's length",
+        "number of training steps; 0 when another key gives the run's length",
         at_least=0,
         may_change_on_resume=True,
     )
     epochs: float = setting(
         0.0,
         "number of passes over the data, in place of train.steps",
+        at_least=0,
+        may_change_on_resume=True,
+    )
+    tokens: int = setting(
+        0,
+        "number of tokens to train on, without padding, in place of train.steps",
+        at_least=0,
+        may_change_on_resume=True,
+    )
+    time_limit: float = setting(
+        0.0,
+        "seconds within which the run cools down, validates and saves; if its length is given in "
+        "steps, epochs or tokens too, the shorter one holds",
         at_least=0,
         may_change_on_resume=True,
     )
@@ -781,6 +795,18 @@ class TrainConfig:
         2,
         "number of latest checkpoints to keep, in addition to the best",
         at_least=1,
+        may_change_on_resume=True,
+    )
+    keep_every: int = setting(
+        0,
+        "if above 0, a checkpoint is saved every this many steps and kept for good, to branch from",
+        at_least=0,
+        may_change_on_resume=True,
+    )
+    trackers: str = setting(
+        "",
+        "experiment trackers that get the settings and the metrics: wandb, mlflow or both",
+        is_list=True,
         may_change_on_resume=True,
     )
     needs_init: bool = setting(False, "refuse to start without --init", may_change_on_resume=True)

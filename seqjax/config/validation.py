@@ -15,6 +15,7 @@ from seqjax.config.schema import (
     DataConfig,
     MeshConfig,
     ModelConfig,
+    TrainConfig,
 )
 from seqjax.errors import UserError
 
@@ -30,11 +31,8 @@ def validate(config: Config) -> None:
     lists.tower_layers(config.model)
     lists.days(config.online.days)
     validate_mesh(config.mesh)
-    if bool(config.train.steps) == bool(config.train.epochs):
-        raise UserError(
-            f"train.steps is {config.train.steps} and train.epochs is {config.train.epochs:g}. "
-            "Give the run's length in one of them, and set the other to 0."
-        )
+    _validate_length(config.train)
+    lists.trackers(config.train)
     if config.sequence_length > config.model.context:
         raise UserError(
             f"batch.length ({config.batch.length}) exceeds model.context "
@@ -46,6 +44,23 @@ def validate(config: Config) -> None:
             f"{config.sequence_length} "
             f"tokens.\nRaise it to {config.sequence_length}, or shorten the sequences with "
             "batch.length."
+        )
+
+
+def _validate_length(train: TrainConfig) -> None:
+    lengths = {
+        "train.steps": train.steps,
+        "train.epochs": train.epochs,
+        "train.tokens": train.tokens,
+    }
+    given = [f"{key} is {length:g}" for key, length in lengths.items() if length]
+    if len(given) > 1:
+        raise UserError(
+            f"{' and '.join(given)}. Give the run's length in one of them, and set the other to 0."
+        )
+    if not (given or train.time_limit):
+        raise UserError(
+            f"the run has no length. Give it in one of {', '.join(lengths)} and train.time_limit."
         )
 
 

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from seqjax import console, files
+from seqjax import checksums, console, files
 from seqjax.config.schema import PerformanceConfig
 from seqjax.data.records import Metadata
-from seqjax.data.remote import BlockCache, shared_cache
-from seqjax.data.shards import Column, Shard, damaged
+from seqjax.data.remote import RemoteReader
+from seqjax.data.shard_reader import DamagedShard, Shard, ShardReader, checksums_name
+from seqjax.data.shards import Column
 from seqjax.errors import UserError
 from seqjax.tokenizers.base import Tokenizer
 from seqjax.tokenizers.loading import stored_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 JOURNAL = "preparing.json"
 """The manifest of a folder that is still being prepared.
@@ -25,6 +26,7 @@ It becomes MANIFEST after the last shard.
 """
 TOKEN_COLUMNS = ("tokens", "second")
 """The columns of token ids: a record's text and, if the record is a pair, its second text."""
+_SMALL_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,28 @@ class Split:
     shards: list[Shard]
     limits: dict[str, int]
     metadata: Metadata
-    cache: BlockCache | None
+    reader: ShardReader
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return stored_tokenizer(self.folder)
 
     def column(self, name: str) -> Column:
-        return Column(self.folder, self.shards, name, self.limits.get(name), self.cache)
+        return Column(self.reader, self.shards, name, self.limits.get(name))
 
     def ends(self, name: str) -> np.ndarray:
         """For each record, the position in column `name` at which the record ends."""
         column = self.column(f"{name}.ends")
-        return column.read(0, len(column))
+        ends = column.read(0, len(column))
+        if (np.diff(ends, prepend=0, append=len(self.column(name))) < 0).any():
+            raise DamagedShard(self.folder, f"the positions in {name}.ends are out of order")
+        return ends
+
+    def check_if_small(self) -> None:
+        """Finds damage now, and not when a batch meets it, if that takes under a second."""
+        if not self.reader.is_remote and sum(s["size"] for s in self.shards) <= _SMALL_BYTES:
+            for shard in self.shards:
+                self.reader.read(shard, 0, shard["size"])
 
     def summary(self) -> dict[str, Any]:
         """The split's size, and a fingerprint that depends on its contents but not on its path."""
@@ -60,24 +71,24 @@ class Split:
 def is_prepared(path: files.PathLike) -> bool:
     """Whether `prepare` wrote this folder, or began to."""
     folder = files.resolve(path)
-    return (folder / "tokenizer" / "info.json").exists() and (
-        (folder / MANIFEST).exists() or (folder / JOURNAL).exists()
+    return files.exists(folder / "tokenizer" / "info.json") and (
+        files.exists(folder / MANIFEST) or files.exists(folder / JOURNAL)
     )
 
 
 class Prepared:
     def __init__(self, path: files.PathLike, cache_gib: float = PerformanceConfig.data_cache_gib):
         self.folder = files.resolve(path)
-        self._cache = shared_cache(cache_gib) if files.is_remote(path) else None
-        if not (self.folder / MANIFEST).exists():
+        self._cache_gib = cache_gib
+        if not files.exists(self.folder / MANIFEST):
             raise UserError(
                 f"{self.folder} is only partly prepared. Run the same `seqjax prepare` again."
             )
-        self.manifest = files.read_json(self.folder / MANIFEST)
-        files.check_format(self.manifest, FORMAT_VERSION, self.folder / MANIFEST)
+        self.manifest = checksums.read_sealed(self.folder / MANIFEST, FORMAT_VERSION)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        checksums.require_intact(self.folder, self.manifest.get("files", {}))
         tokenizer = stored_tokenizer(self.folder)
         self.require_tokenizer(tokenizer, f"{self.folder}/tokenizer")
         return tokenizer
@@ -107,10 +118,14 @@ class Prepared:
         shards, sizes = self.manifest["splits"][name], files.sizes(self.folder)
         for shard in shards:
             if cause := shard_fault(sizes, shard):
-                raise damaged(self.folder / shard["file"], cause)
-        return Split(
-            self.folder, shards, self.manifest["limits"], self.manifest["facts"], self._cache
+                raise DamagedShard(self.folder / shard["file"], cause)
+        is_remote = files.is_remote(self.folder)
+        reader = (
+            RemoteReader(self.folder, shards, self._cache_gib)
+            if is_remote
+            else ShardReader(self.folder)
         )
+        return Split(self.folder, shards, self.manifest["limits"], self.manifest["facts"], reader)
 
     def describe(self) -> str:
         lines = [f"prepared {self.folder} with a vocabulary of {self.manifest['vocab_size']:,}"]
@@ -144,4 +159,6 @@ def shard_fault(sizes: dict[str, int], shard: Shard) -> str | None:
     """What is wrong with a shard, given the `sizes` of the files in its folder."""
     if (size := sizes.get(shard["file"])) is None:
         return "it is missing"
+    if "blocks" in shard and checksums_name(shard["file"]) not in sizes:
+        return f"its checksums, {checksums_name(shard['file'])}, are missing"
     return None if size == shard["size"] else f"it has {size:,} bytes, not {shard['size']:,}"

@@ -1,85 +1,96 @@
-"""Reading parts of shards in an object store, through a bounded cache on the local disk."""
+"""Reading shards in an object store, within a budget of local disk.
 
-import collections
-import contextlib
-import functools
+A split that fits half of the budget is copied piece by piece as it is read. Any other is read
+where it lies, and `batching/read_ahead.py` spends the rest of the budget on it.
+"""
+
 import os
 import tempfile
 import threading
+import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
+from seqjax import console, files, outages
+from seqjax.data.shard_reader import Shard, ShardReader
 
-from seqjax import console
-
-_BLOCK = 1 << 14
-"""Bytes in a cached block: a few training sequences.
-
-Fetching this much takes no longer than fetching one sequence.
-"""
+PIECE = 1 << 22
+"""Bytes in a large request. Its transfer takes about as long as waiting for its answer."""
 
 READERS = ThreadPoolExecutor(64, "seqjax-remote")
 """Fetches the sequences of a batch in parallel, since each request spends its time waiting."""
 
+_copying: "weakref.WeakSet[RemoteReader]" = weakref.WeakSet()
 
-class BlockCache:
-    """An LRU cache of blocks, kept in one temporary file.
 
-    The storage client retries failed requests, so this class does not.
-    """
+class Scratch:
+    """A temporary file to append to. It is gone once nothing refers to it."""
 
-    def __init__(self, limit_bytes: int):
-        self.capacity = max(1, limit_bytes // _BLOCK)
-        self._blocks: collections.OrderedDict[tuple[str, int], tuple[int, int]]
-        self._blocks = collections.OrderedDict()  # (file, block) -> (offset here, size)
+    _is_full = False
+
+    def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="seqjax-", buffering=0)  # noqa: SIM115
-        self._lock = threading.Lock()
-        self._has_room = True
+        weakref.finalize(self, self._file.close)
+        self._lock, self.size = threading.Lock(), 0
 
-    def read(self, url: str, digest: str, start: int, size: int) -> bytes:
-        """Reads `size` bytes of a shard from offset `start`.
-
-        Blocks are cached under the shard's `digest` and not its URL, so the cache stays correct if
-        the folder is prepared again.
-        """
-        numbers = range(start // _BLOCK, (start + size - 1) // _BLOCK + 1)
-        blocks = {number: self._get((digest, number)) for number in numbers}
-        if missing := [number for number, block in blocks.items() if block is None]:
-            store, path = fsspec.core.url_to_fs(url)
-            data = store.cat_file(path, start=missing[0] * _BLOCK, end=(missing[-1] + 1) * _BLOCK)
-            for number in missing:
-                blocks[number] = block = data[(at := (number - missing[0]) * _BLOCK) : at + _BLOCK]
-                self._put((digest, number), block)
-        return b"".join(block or b"" for block in blocks.values())[start % _BLOCK :][:size]
-
-    def _get(self, key: tuple[str, int]) -> bytes | None:
+    def append(self, data: bytes) -> int | None:
+        """Where the data now lies, or None if the disk is full."""
         with self._lock:
-            if key not in self._blocks:
-                return None
-            self._blocks.move_to_end(key)
-            offset, size = self._blocks[key]
-            return os.pread(self._file.fileno(), size, offset)
+            try:
+                is_written = os.pwrite(self._file.fileno(), data, self.size) == len(data)
+            except OSError:
+                is_written = False
+            if is_written:
+                self.size += len(data)
+                return self.size - len(data)
+            if not Scratch._is_full:
+                console.notice(
+                    f"{tempfile.gettempdir()} is full, so less of the remote data is cached. Lower "
+                    "performance.data_cache_gib, or set TMPDIR to a larger disk."
+                )
+            Scratch._is_full = True
+            return None
 
-    def _put(self, key: tuple[str, int], block: bytes) -> None:
-        with self._lock:
-            if key in self._blocks or not self._has_room:
-                return
-            is_full = len(self._blocks) >= self.capacity
-            if is_full:
-                _, (offset, _) = self._blocks.popitem(last=False)
+    def read(self, place: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, place)
+
+
+class RemoteReader(ShardReader):
+    is_remote = True
+
+    def __init__(self, folder: files.Path, shards: Sequence[Shard], cache_gib: float):
+        super().__init__(folder)
+        self._store, self._root = files.store_of(folder)
+        self._budget, self.size = int(cache_gib * 2**30), sum(shard["size"] for shard in shards)
+        self.wants_read_ahead = self.spare_bytes - self.size < self._budget // 2
+        self._pieces: dict[tuple[str, int], int | None] = {}
+        if not self.wants_read_ahead:
+            self._copy = Scratch()
+            _copying.add(self)
+
+    @property
+    def spare_bytes(self) -> int:
+        return self._budget - sum(reader.size for reader in _copying)
+
+    def read(self, shard: Shard, offset: int, size: int) -> bytes:
+        if self.wants_read_ahead:
+            return super().read(shard, offset, size)
+        parts, stop = [], offset + size
+        for first in range(offset - offset % PIECE, stop, PIECE):
+            start, end = max(offset, first), min(stop, first + PIECE)
+            if (place := self._piece(shard, first)) is None:
+                parts.append(super().read(shard, start, end - start))
             else:
-                offset = len(self._blocks) * _BLOCK
-            with contextlib.suppress(OSError):
-                if os.pwrite(self._file.fileno(), block, offset) == len(block):
-                    self._blocks[key] = (offset, len(block))
-                    return
-            self._has_room = False
-            console.notice(
-                f"{tempfile.gettempdir()} is full, so no more of the remote data is cached. Lower "
-                "performance.data_cache_gib, or set TMPDIR to a larger disk."
-            )
+                parts.append(self._copy.read(place + start - first, end - start))
+        return b"".join(parts)
 
+    def _piece(self, shard: Shard, first: int) -> int | None:
+        with self.lock(key := (shard["file"], first)):
+            if key not in self._pieces:
+                data = super().read(shard, first, min(PIECE, shard["size"] - first))
+                self._pieces[key] = self._copy.append(data)
+            return self._pieces[key]
 
-@functools.cache
-def shared_cache(limit_gib: float) -> BlockCache:
-    return BlockCache(int(limit_gib * 2**30))
+    def _fetch(self, name: str, start: int, stop: int) -> bytes:
+        path = f"{self._root}/{name}"
+        return outages.retrying(lambda: self._store.cat_file(path, start=start, end=stop))

@@ -8,19 +8,24 @@ back, little-endian and aligned, so `numpy.memmap` can open any of them. The man
 import bisect
 import hashlib
 import itertools
-import os
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from seqjax import files
 from seqjax.data.records import Record
-from seqjax.data.remote import READERS, BlockCache
+from seqjax.data.remote import READERS
+from seqjax.data.shard_reader import (
+    DamagedShard,
+    Shard,
+    ShardReader,
+    block_checksums,
+    checksums_name,
+)
 from seqjax.errors import UserError
-
-Shard = dict[str, Any]
-"""A shard's entry in the manifest."""
 
 _ALIGNMENT = 8
 
@@ -29,21 +34,46 @@ class Packed(NamedTuple):
     """One column of several records."""
 
     values: np.ndarray
+    lengths: np.ndarray
+
+
+class Encoded(NamedTuple):
+    """Several records: the characters of each, whether it ends a document, and their columns."""
+
+    sizes: np.ndarray
     ends: np.ndarray
+    columns: dict[str, Packed]
+
+    def between(self, first: int, stop: int) -> "Encoded":
+        columns = {}
+        for name, (values, lengths) in self.columns.items():
+            start, ours = lengths[:first].sum(), lengths[first:stop]
+            columns[name] = Packed(values[start : start + ours.sum()], ours)
+        return Encoded(self.sizes[first:stop], self.ends[first:stop], columns)
+
+    def where(self, is_taken: np.ndarray) -> "Encoded":
+        # Where each run of records that are taken starts and stops.
+        edges = np.flatnonzero(np.diff(is_taken, prepend=False, append=False))
+        columns = {}
+        for name, (values, lengths) in self.columns.items():
+            runs = np.split(values, np.concatenate([[0], np.cumsum(lengths)])[edges])[1::2]
+            columns[name] = Packed(np.concatenate([values[:0], *runs]), lengths[is_taken])
+        return Encoded(self.sizes[is_taken], self.ends[is_taken], columns)
 
 
 def pack(name: str, arrays: Sequence[np.ndarray], records: Sequence[Record], limit: int) -> Packed:
     """Joins the records' arrays in the smallest type that holds them, checking every value."""
     values = np.concatenate(arrays)
-    ends = np.cumsum([len(array) for array in arrays])
+    lengths = np.array([len(array) for array in arrays])
     if len(values) and (values.min() < 0 or values.max() >= limit):
         bad = np.flatnonzero((values < 0) | (values >= limit))[0]
+        record = records[np.searchsorted(lengths.cumsum(), bad, "right")]
         raise UserError(
-            f"{records[np.searchsorted(ends, bad, 'right')].where}: {name} would hold the id "
+            f"{record.where}: {name} would hold the id "
             f"{values[bad]}, outside 0 to {limit - 1}. The tokenizer's vocabulary is inconsistent."
         )
     dtype = np.min_scalar_type(limit - 1).newbyteorder("<")
-    return Packed(values.astype(dtype), ends[[record.ends for record in records]])
+    return Packed(values.astype(dtype), lengths)
 
 
 class ShardWriter:
@@ -58,29 +88,35 @@ class ShardWriter:
         self._arrays: dict[str, tuple[np.dtype, bytearray]] = {}
         self.pieces = self.characters = 0
 
-    def add(self, records: Sequence[Record], columns: dict[str, Packed]) -> None:
-        for name, (values, ends) in columns.items():
-            before = self._lengths.get(name, 0)
+    def add(self, records: Encoded) -> None:
+        for name, (values, lengths) in records.columns.items():
+            before, ends = self._lengths.get(name, 0), np.cumsum(lengths)[records.ends]
             self._lengths[name] = before + len(values)
             for key, array in ((name, values), (f"{name}.ends", (before + ends).astype("<i8"))):
-                self._arrays.setdefault(key, (array.dtype, bytearray()))[1].extend(array.tobytes())
-        self.pieces += len(records)
-        self.characters += sum(record.size for record in records)
+                self._arrays.setdefault(key, (array.dtype, bytearray()))[1].extend(array.data)
+        self.pieces += len(records.sizes)
+        self.characters += int(records.sizes.sum())
 
     def finish_shard(self) -> None:
-        layout, size, digest = {}, 0, hashlib.sha256()
+        layout, whole = {}, bytearray()
         for name, (dtype, data) in self._arrays.items():
-            layout[name] = [dtype.str, size, len(data) // dtype.itemsize]
+            layout[name] = [dtype.str, len(whole), len(data) // dtype.itemsize]
             data.extend(bytes(-len(data) % _ALIGNMENT))
-            digest.update(data)
-            size += len(data)
+            if whole:
+                whole.extend(data)
+            else:  # The tokens come first, and are not copied.
+                whole = data
         name = f"{self._split}-{len(self._shards):05d}.bin"
-        files.write_whole(self._folder / name, *(data for _, data in self._arrays.values()))
+        with ThreadPoolExecutor(1) as hasher:  # This is the part of `prepare` that is serial.
+            digest = hasher.submit(hashlib.sha256, whole)
+            files.write_whole(self._folder / checksums_name(name), table := block_checksums(whole))
+            files.write_whole(self._folder / name, whole)
         self._shards.append(
             {
                 "file": name,
-                "size": size,
-                "sha256": digest.hexdigest(),
+                "size": len(whole),
+                "sha256": digest.result().hexdigest(),
+                "blocks": zlib.crc32(table),
                 "pieces": self.pieces,
                 "characters": self.characters,
                 "arrays": layout,
@@ -118,64 +154,67 @@ class Column:
     Opening it reads nothing.
     """
 
-    def __init__(
-        self,
-        folder: files.Path,
-        shards: Sequence[Shard],
-        name: str,
-        limit: int | None,
-        cache: BlockCache | None,
-    ):
-        self._cache = cache
-        self._folder, self._name, self._limit = os.fspath(folder), name, limit
+    def __init__(self, reader: ShardReader, shards: Sequence[Shard], name: str, limit: int | None):
+        self.reader, self._name, self._limit = reader, name, limit
         self._shards = [shard for shard in shards if shard["arrays"][name][2]]
         counts = (shard["arrays"][name][2] for shard in self._shards)
         self._starts = [0, *itertools.accumulate(counts)]
+        self._dtype = np.dtype(shards[0]["arrays"][name][0] if shards else np.uint8)
+        self.item_size = self._dtype.itemsize
+        self.fetched: Callable[[list[int], list[int]], list[bytes | None]] | None = None
+        """Gives the bytes of the spans that were read ahead."""
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def read_many(self, starts: list[int], stops: list[int]) -> Iterable[np.ndarray]:
+        if not self.reader.is_remote:
+            return map(self.read, starts, stops)
+        found = fetched(starts, stops) if (fetched := self.fetched) else [None] * len(starts)
+        late = {
+            row: READERS.submit(self.read, starts[row], stops[row])
+            for row, data in enumerate(found)
+            if data is None
+        }
         return (
-            READERS.map(self.read, starts, stops) if self._cache else map(self.read, starts, stops)
+            late[row].result() if data is None else self._values(data, starts[row])
+            for row, data in enumerate(found)
         )
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        values = np.empty(stop - start, np.int64)
-        filled = 0
-        while filled < len(values):
-            position = (start + filled) % len(self)
+        return self._values(self.read_bytes(start, stop), start)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        parts = []
+        while start < stop:
+            position = start % len(self)
             index = bisect.bisect_right(self._starts, position) - 1
-            count = min(len(values) - filled, self._starts[index + 1] - position)
-            part = self._read_shard(self._shards[index], position - self._starts[index], count)
-            values[filled : filled + count] = part
-            filled += count
-        return values
-
-    def _read_shard(self, shard: Shard, start: int, count: int) -> np.ndarray:
-        code, offset, _ = shard["arrays"][self._name]
-        dtype, path = np.dtype(code), f"{self._folder}/{shard['file']}"
-        offset, size = offset + start * dtype.itemsize, count * dtype.itemsize
-        if self._cache:
-            data = self._cache.read(path, shard["sha256"], offset, size)
-        else:
-            # Not memory-mapped: that would keep a file descriptor open for each shard, and there
-            # can be over a thousand.
-            with open(path, "rb", buffering=0) as file:
-                file.seek(offset)
-                data = file.read(size)
-        if len(data) != size:
-            raise damaged(path, "it was cut short while in use")
-        values = np.frombuffer(data, dtype)
-        if self._limit is not None and values.max() >= self._limit:
-            raise damaged(
-                path, f"it holds the id {values.max()}, past the {self._limit} that exist"
+            shard, count = (
+                self._shards[index],
+                min(stop - start, self._starts[index + 1] - position),
             )
-        return values
+            offset = (
+                shard["arrays"][self._name][1] + (position - self._starts[index]) * self.item_size
+            )
+            parts.append(self.reader.read(shard, offset, count * self.item_size))
+            start += count
+        return b"".join(parts)
+
+    def _values(self, data: bytes, start: int) -> np.ndarray:
+        values = np.frombuffer(data, self._dtype)
+        if self._limit is not None and len(values) and values.max() >= self._limit:
+            position = (start + int(values.argmax())) % len(self)
+            shard = self._shards[bisect.bisect_right(self._starts, position) - 1]
+            raise DamagedShard(
+                self.reader.folder / shard["file"],
+                f"it holds the id {values.max()}, past the {self._limit} that exist",
+            )
+        return values.astype(np.int64)
 
 
-def damaged(path: files.PathLike, cause: str) -> UserError:
-    return UserError(
-        f"the shard {path} is damaged: {cause}.\n"
-        "Restore it from a copy, or delete its folder and prepare the data again."
-    )
+class Read(NamedTuple):
+    """The spans of a column that a batch reads."""
+
+    column: Column
+    starts: np.ndarray
+    stops: np.ndarray

@@ -81,9 +81,11 @@ def _read_unless_pruned(folder: files.Path, step: int, runtime: Runtime) -> Any:
     def find() -> Checkpoint | None:
         return next((c for c in list_checkpoints(folder) if c.step == step), None)
 
+    checkpoint = find()
+    if hosts.largest(checkpoint is None) or not checkpoint:
+        return None
     try:
-        checkpoint = find()
-        return open_checkpoint(checkpoint).read_params(runtime.abstract) if checkpoint else None
+        return open_checkpoint(checkpoint).read_params(runtime.abstract)
     except UserError:
         time.sleep(_POLL_SECONDS)  # Deleting a checkpoint takes a moment.
         if find():

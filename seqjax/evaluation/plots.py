@@ -1,30 +1,47 @@
-"""`plot`: the loss curves of one run or several, with what evaluation jobs found."""
+"""`plot`: the curves of one run or several, with what evaluation jobs found."""
 
+import collections
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from seqjax import files
-from seqjax.errors import UserError
+from seqjax.errors import UserError, suggest
 from seqjax.storage.metrics_log import EVALUATIONS, METRICS_FILE, Metrics, read_metrics
 
 _FORMATS = ("png", "svg", "pdf")
 _LOSS, _SHARE = "loss", "score, from 0 to 1"
 _TEXT = "score, from 0 to 100"
-_PANELS = {"loss": _LOSS, "bleu": _TEXT, "chrf": _TEXT} | dict.fromkeys(
+_USUAL_PANELS = {"loss": _LOSS, "bleu": _TEXT, "chrf": _TEXT} | dict.fromkeys(
     ("accuracy", "accuracy_norm", "f1", "spearman", "core"), _SHARE
 )
+_X_KEYS = {"step": "step", "tokens": "tokens", "time": "seconds"}
+_TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
-class _Curve(NamedTuple):
-    panel: str
+class Axes(NamedTuple):
+    metrics: Sequence[str] = ()
+    """Each gets a panel. Without any, the loss and the usual scores are drawn."""
+    x: str = "step"
+    log_x: bool = False
+    log_y: bool = False
+
+
+class _Series(NamedTuple):
+    """One key of a run's log, or of an evaluation job's."""
+
+    key: str
+    metric: str
+    """Its key without "valid_" and the name of a set."""
     label: str
-    points: list[tuple[int, float]]
+    points: list[tuple[float, float]]
     style: dict[str, Any]
 
 
@@ -43,59 +60,99 @@ def save(figure: Figure, out: files.PathLike) -> None:
     files.write_whole(target, image.getvalue())
 
 
-def plot(runs: Sequence[str], out: files.PathLike) -> None:
+def plot(runs: Sequence[str], out: files.PathLike, axes: Axes) -> None:
     image_format(out)
-    save(draw(runs), out)
+    save(draw(runs, axes), out)
 
 
-def draw(runs: Sequence[str]) -> Figure:
+def draw(runs: Sequence[str], axes: Axes = Axes()) -> Figure:  # noqa: B008
     names = [files.resolve(run).name for run in runs]
     names = names if len(set(names)) == len(names) else list(runs)
-    curves = [
-        curve
-        for index, (run, name) in enumerate(zip(runs, names, strict=True))
-        for curve in _curves(run, name, f"C{index}")
-        if curve.points
-    ]
-    panels = [panel for panel in (_LOSS, _SHARE, _TEXT) if any(c.panel == panel for c in curves)]
+    found = [list(_series(run, name, axes.x)) for run, name in zip(runs, names, strict=True)]
+    panels = _panels([each for of_run in found for each in of_run], axes.metrics)
+    x_label, unit = axes.x, 1
+    if axes.x == "time":
+        longest = max(each.points[-1][0] for shown in panels.values() for each in shown)
+        x_label, unit = next((n, u) for n, u in _TIME_UNITS.items() if longest >= 3 * u or u == 1)
+
     figure = Figure(figsize=(8, 1.6 + 3.2 * len(panels)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False)
-    for axes, panel in zip(grid.flat, panels, strict=True):
-        shown = [curve for curve in curves if curve.panel == panel]
-        lines = [axes.plot(*zip(*c.points, strict=True), **c.style)[0] for c in shown]
-        labels = [f"{c.label}, last {c.points[-1][1]:.3f}" for c in shown]
-        for text in axes.legend(lines, labels).get_texts():
+    for panel, (title, shown) in zip(grid.flat, panels.items(), strict=True):
+        lines, markers = [], [itertools.cycle("os^DvP*X") for _ in runs]
+        colors = (f"C{number}" for number in itertools.count(1))
+        for each in shown:
+            run = next(number for number, of_run in enumerate(found) if each in of_run)
+            style = {"color": f"C{run}"} | each.style
+            if "markersize" in style:
+                style["marker"] = next(markers[run])
+                if len(runs) == 1 and style["marker"] != "o":  # Colour need not tell runs apart.
+                    style["color"] = next(colors)
+            xs, ys = np.array(each.points).T
+            lines += panel.plot(xs / unit, ys, **style)
+        labels = [f"{each.label}, last {each.points[-1][1]:.4g}" for each in shown]
+        panel.set(xlabel=x_label, ylabel=title)
+        for text in (*panel.legend(lines, labels).get_texts(), panel.yaxis.label):
             text.set_parse_math(False)  # A $ in a folder's name is not a formula.
-        axes.set(xlabel="step", ylabel=panel)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
-        axes.label_outer()
+        if axes.log_x:
+            panel.set_xscale("log", nonpositive="mask")
+        elif axes.x != "time":
+            panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if axes.log_y:
+            if not any(y > 0 for each in shown for _, y in each.points):
+                raise UserError(f"{title} is never above 0, so it has no log scale.")
+            panel.set_yscale("log", nonpositive="mask")
+        panel.grid(alpha=0.3, which="both")
+        panel.label_outer()
     return figure
 
 
-def _curves(run: str, name: str, color: str) -> Iterator[_Curve]:
-    def points(lines: list[Metrics], key: str) -> list[tuple[int, float]]:
-        return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
+def _panels(series: list[_Series], metrics: Sequence[str]) -> dict[str, list[_Series]]:
+    if not metrics:
+        titles = dict.fromkeys(_USUAL_PANELS.values())
+        panels = {t: [s for s in series if _USUAL_PANELS.get(s.metric) == t] for t in titles}
+        return {title: shown for title, shown in panels.items() if shown}
+    panels = {name: [s for s in series if name in (s.key, s.metric)] for name in metrics}
+    for name, shown in panels.items():
+        if not shown:
+            known = {word for each in series for word in (each.key, each.metric)}
+            raise UserError(f'no run has logged "{name}". {suggest(name, known)}')
+    return panels
 
+
+def _series(run: str, name: str, x: str) -> Iterator[_Series]:
     folder = files.resolve(run)
     log = read_metrics(folder / METRICS_FILE) if folder.is_dir() else []
-    if not (training := points(log, "loss")):
+    if not any(line.get("loss") is not None for line in log):
         raise UserError(f"{run} has no {METRICS_FILE} with a loss in it. Give a run folder.")
-    faint = {"alpha": 0.5, "linewidth": 1, "marker": "." if len(training) == 1 else ""}
-    yield _Curve(_LOSS, f"{name}: training", training, {"color": color} | faint)
-    marked = {"color": color, "marker": "o", "markersize": 4}
-    yield _Curve(_LOSS, f"{name}: validation", points(log, "valid_loss"), marked)
+    placed = np.array([(line["step"], line[_X_KEYS[x]]) for line in log if _X_KEYS[x] in line])
+    if not len(placed):
+        raise UserError(f"{run} was logged without its {x}. Leave out --x.")
 
-    markers = itertools.cycle("s^Dv")
-    for key, panel in _PANELS.items():
-        if panel != _LOSS and (found := points(log, f"valid_{key}")):
-            yield _Curve(
-                panel, f"{name}: validation {key}", found, marked | {"marker": next(markers)}
-            )
+    def numbers(lines: list[Metrics]) -> dict[str, list[tuple[float, float]]]:
+        steps = [line["step"] for line in lines]
+        xs = steps if x == "step" else np.interp(steps, placed[:, 0], placed[:, 1]).tolist()
+        points = collections.defaultdict(list)
+        for place, line in zip(xs, lines, strict=True):
+            for key, value in line.items():
+                if isinstance(value, int | float) and key != "step":
+                    points[key].append((place, value))
+        return points
+
+    logged, marked = numbers(log), {"markersize": 4}
+    sets = [key[6:-5] for key in logged if re.fullmatch("valid_.+_loss", key)]
+    for key, points in logged.items():
+        if not key.startswith("valid_"):
+            faint = {"alpha": 0.5, "linewidth": 1, "marker": "." if len(points) == 1 else ""}
+            yield _Series(key, key, f"{name}: training", points, faint)
+            continue
+        # A mixture logs valid_SET_METRIC for each of its sets.
+        owner = max((s for s in sets if key.startswith(f"valid_{s}_")), key=len, default="")
+        metric = key.removeprefix(f"valid_{owner}_" if owner else "valid_")
+        words = ["validation", owner and f"on {owner}", metric != "loss" and metric]
+        yield _Series(key, metric, f"{name}: {' '.join(w for w in words if w)}", points, marked)
     jobs = folder / EVALUATIONS
     for file in (file for file in files.visible_names(jobs) if file.endswith(".jsonl")):
-        lines = read_metrics(jobs / file)
-        for key, panel in _PANELS.items():
-            if found := points(lines, key):
-                style = marked | {"linestyle": "--", "marker": next(markers)}
-                yield _Curve(panel, f"{name}: {file.rpartition('-')[0]} {key}", found, style)
+        for key, points in numbers(read_metrics(jobs / file)).items():
+            label = f"{name}: {file.rpartition('-')[0]} {key}"
+            yield _Series(key, key, label, points, marked | {"linestyle": "--"})

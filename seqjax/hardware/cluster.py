@@ -4,7 +4,9 @@ Without them a process works alone. It never looks for a cluster by itself, beca
 would ask a cloud metadata service and would join any Slurm allocation that it happens to run in.
 """
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass
 
 from seqjax.errors import UserError
@@ -21,6 +23,7 @@ JOIN_SECONDS = "SEQJAX_JOIN_SECONDS"
 AUTO_TPU = "tpu"
 """On Cloud TPU and GKE, JAX learns the addresses and numbers from the platform."""
 
+_PR_SET_PDEATHSIG = 1
 COOPERATING = ("train", "eval", "predict", "bench")
 """The commands that run on many processes."""
 
@@ -61,3 +64,9 @@ def _number(name: str, text: str) -> int:
     if not text.strip().isdecimal():
         raise UserError(f'{name} must be a whole number, but is "{text}".')
     return int(text)
+
+
+def end_with_parent(number: int) -> None:
+    """Has Linux send this process a signal when its parent is killed, so that none works unseen."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))

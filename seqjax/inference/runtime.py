@@ -28,7 +28,7 @@ from seqjax.tasks.lm.predictor import Completer
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor
 from seqjax.tasks.special_tokens import check_special_tokens
 from seqjax.tokenizers.pieces import through_pieces
-from seqjax.training.fitting import hardware_of, with_settings
+from seqjax.training.sizing.fitting import hardware_of, with_settings
 from seqjax.training.state import abstract_params, count
 
 _ADJUSTABLE = (
@@ -57,7 +57,7 @@ class Runtime:
         Without `owns_process`, as in a library call, it is set only if an override asks for it.
         """
         overrides, metadata = values.flatten(overrides), stored.description.metadata
-        config = _for_this_machine(stored.description.config, overrides)
+        config = for_this_machine(stored.description.config, overrides)
         if owns_process or "performance.compile_cache" in overrides:
             use_compile_cache(config.performance.compile_cache)
         self.mesh = build_mesh(config.mesh)
@@ -147,11 +147,12 @@ def open_runtime(
     start_devices(tune_process=owns_process)
     with hosts.failing_together():
         stored = open_average(model, average) if average else open_model(model)
-        hosts.agree({"model": stored.origin} | values.flatten(overrides))
+        hosts.agree_on_places({"model": [stored.origin]})
+        hosts.agree(values.flatten(overrides))
         return Runtime(stored, overrides, owns_process)
 
 
-def _for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
+def for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
     """Keeps what the model is, and forgets the hardware and the files that it was trained with."""
     reading = {name: getattr(trained.data, name) for name in TASKS[trained.task].codec.remembered}
     config = Config(

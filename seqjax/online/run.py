@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from seqjax import console, files
 from seqjax.config import lists, values
+from seqjax.config.loading import LENGTH_KEYS
 from seqjax.config.schema import OnlineConfig
 from seqjax.errors import UserError
 from seqjax.evaluation.eval_sets import EvalRequest, open_eval_set
@@ -26,12 +27,15 @@ from seqjax.storage import passes
 from seqjax.storage.checkpoints import list_checkpoints
 from seqjax.storage.metrics_log import to_json
 from seqjax.storage.models import open_checkpoint
+from seqjax.storage.ownership import owning
 from seqjax.storage.run_folder import read_config
 from seqjax.tasks.retrieval.towers import DOCUMENT, QUERY
+from seqjax.training.inheriting import TOKENIZER_KEYS
+from seqjax.training.job import Job
 from seqjax.training.run import train
-from seqjax.training.setup import TOKENIZER_KEYS, Job
 
-_ONCE = {"train.steps": 0, "train.epochs": 1, "train.min_steps": 0, "data.valid_fraction": 0}
+_ONCE: dict[str, int] = dict.fromkeys((*LENGTH_KEYS, "train.min_steps", "data.valid_fraction"), 0)
+_ONCE["train.epochs"] = 1
 
 
 def train_passes(job: Job) -> None:
@@ -39,10 +43,11 @@ def train_passes(job: Job) -> None:
     start_devices()
     online, folder = job.config.online, job.folder
     with contextlib.ExitStack() as held, hosts.failing_together():
+        owner = None
         if hosts.is_leader():
             # Refuse a folder with other contents now, before locking leaves a lock file in it.
             passes.read_passes(folder)
-            held.enter_context(files.locked(folder, "train"))
+            owner = held.enter_context(owning(folder))
             passes.write_passes(folder, passes.read_passes(folder))
         done = hosts.on_leader(lambda: passes.read_passes(folder))
         for name in _names(online):
@@ -51,14 +56,19 @@ def train_passes(job: Job) -> None:
             if last := passes.last_trained(done):
                 hosts.on_leader(lambda last=last: _report_growth(job, last, done[last]))  # type: ignore[misc]
             done[name] = _take_pass(job, name, last)
+            if owner:
+                owner.check()
             hosts.on_leader(lambda: passes.write_passes(folder, done))
         if not (last := passes.last_trained(done)):
             raise UserError(f"{job.data[0]} holds no pass of the days {online.days}.")
         hosts.on_leader(lambda: _report_growth(job, last, done[last]))
+        hosts.leave_together()
     console.say(f"every pass of {online.days} is done; the newest model is {folder / last}")
 
 
 def _check(job: Job) -> None:
+    if job.branch:
+        raise UserError("--branch has no effect online. Start from a pass's weights with --init.")
     if len(job.data) != 1 or len(job.valid) > 1:
         raise UserError("online training takes one folder of days as --data, and one as --valid.")
     if job.config.online.test_dumps and not job.valid:

@@ -1,7 +1,9 @@
 """XLA's settings for GPUs, and the cache of compiled programs. A flag in XLA_FLAGS always wins."""
 
+import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -74,3 +76,19 @@ class _CacheTrouble:
                 f"the cache of compiled programs fails, so starting takes longer: {cause}\nDelete "
                 f"{self._folder}, or set performance.compile_cache."
             )
+
+
+@contextlib.contextmanager
+def timing_compilation() -> Iterator[list[float]]:
+    """Yields a list that gains the seconds of each lowering and each compilation inside."""
+    seconds: list[float] = []
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            seconds.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seconds
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -21,7 +21,7 @@ import numpy as np
 from jax._src import distributed
 from jax.experimental import multihost_utils
 
-from seqjax import console
+from seqjax import console, files, outages
 from seqjax.errors import Exit, Preempted, SeqjaxError, UserError
 from seqjax.hardware.cluster import AUTO_TPU, JOIN_SECONDS, Cluster, cluster_from_environment
 from seqjax.parallel.compiler import autotune_on_each_host
@@ -36,6 +36,8 @@ _LOST_CONTACT = ("Gloo", "NCCL", "Connection closed", "Connection reset", "Socke
 
 _rounds = itertools.count()  # Hosts make the same calls in the same order, so the numbers match.
 _ending = threading.Lock()
+_last_words: list[Callable[[int, str], object]] = []
+_LAST_WORDS_SECONDS = 5
 
 
 def join() -> None:
@@ -113,11 +115,37 @@ def agree(settings: dict[str, Any]) -> None:
     largest(0)
 
 
+def agree_on_places(paths: dict[str, Sequence[str]]) -> None:
+    """Like `agree`, but a path may be spelled otherwise if it leads to the same place."""
+    theirs = on_leader(lambda: paths)
+
+    def respelled(name: str, path: str) -> str:
+        return next(
+            (other for other in theirs.get(name, ()) if files.same_place(other, path)), path
+        )
+
+    agree({name: [respelled(name, path) for path in ours] for name, ours in paths.items()})
+
+
 def largest(number: int) -> int:
     """The largest of the numbers that the hosts give."""
     if is_alone():
         return number
     return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
+def gather(message: T) -> list[T]:
+    """Each host's message, as JSON. It waits for the slowest host as long as it takes."""
+    return [message] if is_alone() else Board().exchange(message, threading.Event())
+
+
+def leave_together() -> None:
+    """Call it when a host's work is done.
+
+    At exit, JAX waits only seconds for the other hosts and then aborts them, though the leader may
+    still be writing results.
+    """
+    gather(None)
 
 
 class Board:
@@ -146,7 +174,8 @@ class Board:
 def failing_together() -> Iterator[None]:
     """An exception here ends every process at once. They would otherwise wait for this one."""
     try:
-        yield
+        with outages.recognising():
+            yield
     except Preempted:  # All hosts raise it at the same step.
         raise
     except Exception as error:
@@ -166,6 +195,16 @@ def failing_together() -> Iterator[None]:
         with contextlib.suppress(Exception):
             _store().key_value_set(_FAILURE, failure)
         _end(_look_up(_FAILURE) or failure)
+
+
+@contextlib.contextmanager
+def before_failing(callback: Callable[[int, str], object]) -> Iterator[None]:
+    """Calls `callback(status, cause)` if `failing_together` ends the process, without unwinding."""
+    _last_words.append(callback)
+    try:
+        yield
+    finally:
+        _last_words.remove(callback)
 
 
 def _store() -> Any:
@@ -207,6 +246,11 @@ def _end(failure: str) -> NoReturn:
     _ending.acquire()  # Never released: the watcher and the main thread may both get here.
     shown = cause if is_leader() else cause.partition("\n")[0]
     console.say_always(f"error: process {origin}: {shown}")
+    for callback in reversed(_last_words):
+        # The failure may be that storage does not answer, so this must not wait for it.
+        writer = threading.Thread(target=callback, args=(status, cause), daemon=True)
+        writer.start()
+        writer.join(_LAST_WORDS_SECONDS)
     if distributed.global_state.process_id == 0:  # On a TPU, the coordinator may not be the leader.
         time.sleep(8 * _POLL_SECONDS)  # It holds the store that the others learn the cause from.
     os._exit(status)

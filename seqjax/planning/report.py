@@ -8,15 +8,17 @@ import jax
 from seqjax import console, files
 from seqjax.config.schema import MeshConfig
 from seqjax.config.values import as_flags
+from seqjax.data.batching.plans import Plan
 from seqjax.errors import UserError
 from seqjax.hardware.chips import Machine, chip_of
 from seqjax.parallel.devices import start_devices
 from seqjax.parallel.mesh import build_mesh
 from seqjax.planning import compiling
-from seqjax.training import fitting
-from seqjax.training.estimates import Layout, StepEstimate
-from seqjax.training.fitting import Hardware
-from seqjax.training.trainer import Trainer, total_steps
+from seqjax.training.control.length import ENDLESS, total_steps
+from seqjax.training.sizing import fitting
+from seqjax.training.sizing.estimates import Layout, StepEstimate
+from seqjax.training.sizing.fitting import Hardware
+from seqjax.training.trainer import Trainer
 from seqjax.training.workload import Workload
 
 _USABLE = {"gpu": 0.75, "tpu": 0.98}  # JAX takes three quarters of a GPU; a TPU keeps a little.
@@ -55,11 +57,23 @@ def make_plan(
         else:
             console.notice(obstacle)
 
-    # A run that is given in epochs has no length without its data.
-    has_length = workload.datasets or task.config.train.steps
-    steps = total_steps(task.config.train, batches.plan.epoch_steps) if has_length else None
+    speed: dict[str, Any] = dict.fromkeys(("tokens_per_second", "step_seconds", "time_from"))
+    rate = 0.0
+    if machine or chip_of(device.device_kind):
+        source = "formulas"
+        if compiler and "step_seconds" in compiler:
+            source, seconds = "compiler", compiler.pop("step_seconds")
+        peak_rate = devices * hardware.machine.chip.peak_flops / task.flops_per_token()
+        rate = mfu * peak_rate if mfu else estimate.shape.tokens / sum(seconds.values())
+        speed = {
+            "tokens_per_second": round(rate),
+            "mfu": mfu or rate / peak_rate,
+            "step_seconds": seconds,
+            "time_from": "mfu" if mfu else source,
+        }
+    steps = _steps(workload, batches.plan, rate)
     tokens = steps and steps * task.config.batch.tokens
-    plan: dict[str, Any] = {
+    return {
         "device": hardware.machine.name,
         "devices": devices,
         "vocab_size": task.vocab_size,
@@ -75,22 +89,20 @@ def make_plan(
         "fits": fits,
         "suggestion": _suggestion(estimate, layout, hardware),
         "compiler": compiler,
-    }
-    if not (machine or chip_of(device.device_kind)):
-        unknown = ("tokens_per_second", "seconds", "step_seconds", "time_from")
-        return plan | {"mfu": mfu} | dict.fromkeys(unknown)
-    source = "formulas"
-    if compiler and "step_seconds" in compiler:
-        source, seconds = "compiler", compiler.pop("step_seconds")
-    peak_rate = devices * hardware.machine.chip.peak_flops / task.flops_per_token()
-    rate = mfu * peak_rate if mfu else estimate.shape.tokens / sum(seconds.values())
-    return plan | {
-        "tokens_per_second": round(rate),
-        "mfu": mfu or rate / peak_rate,
-        "seconds": tokens and tokens / rate,
-        "step_seconds": seconds,
-        "time_from": "mfu" if mfu else source,
-    }
+        "mfu": mfu,
+        "seconds": tokens / rate if tokens and rate else None,
+    } | speed
+
+
+def _steps(workload: Workload, plan: Plan, tokens_per_second: float) -> int | None:
+    """A length in epochs is unknown without the data, and one in seconds without the speed."""
+    train = workload.config.train
+    if train.epochs and not workload.datasets:
+        return None
+    steps = total_steps(train, plan)
+    if train.time_limit and tokens_per_second:
+        steps = min(steps, int(train.time_limit * tokens_per_second / workload.config.batch.tokens))
+    return None if steps == ENDLESS else steps
 
 
 def _target(machine: Machine | None) -> tuple[Any, Hardware]:

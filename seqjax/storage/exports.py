@@ -11,14 +11,20 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from seqjax import files
+from seqjax import checksums, console, files
 from seqjax.errors import UserError
 from seqjax.storage.huggingface import exporting
-from seqjax.storage.run_folder import Description, check_plugins
+from seqjax.storage.run_folder import (
+    CHECKSUMS_FILE,
+    EXPORT_FILE,
+    FORMAT_VERSION,
+    Description,
+    check_plugins,
+    read_marker,
+)
 from seqjax.storage.tensors import WEIGHTS_FILE, TensorFiles, onto_mesh
 from seqjax.tasks.frozen import without_frozen
 
-EXPORT_FILE = "export.json"
 _DRAFT = ".unfinished-"
 
 
@@ -31,8 +37,6 @@ def write_export(
     with _draft_of(out) as draft:
         if family:
             exporting.write_description(family, description, draft)
-        else:
-            description.write(draft, EXPORT_FILE)
         # safetensors writes an array's memory as it lies, whatever its strides.
         params = read_params()
         params = flatten_dict(without_frozen(params) if family else params, sep=".")
@@ -49,6 +53,11 @@ def write_export(
         except safetensors.SafetensorError as error:
             raise _as_os_error(error) from error
         files.sync(draft / WEIGHTS_FILE)
+        if family:
+            record = {"format_version": FORMAT_VERSION, "files": checksums.of_folder(draft)}
+            checksums.write_sealed(draft / CHECKSUMS_FILE, record)
+        else:
+            description.write(draft, EXPORT_FILE, WEIGHTS_FILE)
         # save_file makes the file private; give it the permissions of its neighbours.
         os.chmod(draft / WEIGHTS_FILE, os.stat(draft / "config.json").st_mode)
         files.move_contents(draft, out, last="config.json" if family else EXPORT_FILE)
@@ -80,8 +89,22 @@ def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
         raise UserError(f"the weights in {folder} are those of a model with another tokenizer.")
 
     def read_params(abstract: Any) -> Any:
+        if expected := read_marker(folder / EXPORT_FILE).get("files"):
+            checksums.require_intact(folder, checksums.among(expected, [WEIGHTS_FILE]))
+        else:
+            checksums.report_unchecked(folder)
         for name, leaf in flatten_dict(abstract, sep=".").items():
             tensors.check(name, leaf.shape)
         return onto_mesh(abstract, tensors.read)
 
     return description, read_params
+
+
+def check_hugging_face_export(folder: files.Path) -> None:
+    """People edit such a folder's settings, so only changed weights are refused."""
+    if not files.exists(folder / CHECKSUMS_FILE):
+        return
+    for fault in checksums.faults(folder, read_marker(folder / CHECKSUMS_FILE)["files"]):
+        if fault.path == folder / WEIGHTS_FILE:
+            raise UserError(f"{fault}\nIf you replaced it on purpose, remove {CHECKSUMS_FILE}.")
+        console.notice(f"{fault.path} has changed since it was exported.")

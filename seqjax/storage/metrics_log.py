@@ -1,13 +1,16 @@
 """metrics.jsonl: one line per logged step."""
 
+import contextlib
 import json
 import math
 import struct
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
-from seqjax import files
+from seqjax import console, files, outages
+from seqjax.errors import Unreachable
 
 METRICS_FILE = "metrics.jsonl"
 EVALUATIONS = "evaluations"
@@ -25,9 +28,26 @@ def to_json(metrics: Metrics) -> str:
 
 def read_metrics(path: files.Path) -> list[Metrics]:
     """The whole lines. The last may be torn, by a kill or by a writer that is still at work."""
-    if not path.exists():
-        return []
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+    lines, damaged = parse_metrics(path)
+    if damaged:
+        console.notice(f"{path}, line {damaged[0]} is damaged, and is left out.")
+    return lines
+
+
+def parse_metrics(path: files.Path) -> tuple[list[Metrics], list[int]]:
+    """The sound lines, and the numbers of the others."""
+    lines, damaged = [], []
+    text = files.read_whole(path) if files.exists(path) else b""
+    for number, line in enumerate(text.split(b"\n")[:-1], 1):
+        try:
+            metrics = json.loads(line)
+        except ValueError:
+            metrics = None
+        if isinstance(metrics, dict) and isinstance(metrics.get("step"), int):
+            lines.append(metrics)
+        elif line.strip():
+            damaged.append(number)
+    return lines, damaged
 
 
 def write_metrics(path: files.Path, lines: list[Metrics]) -> None:
@@ -40,35 +60,57 @@ class MetricsLog:
     An object store cannot append, so there the logs grow in a local folder and are copied over.
     """
 
-    def __init__(self, run: files.Path, resumed_step: int):
-        self._run, self._published = run, time.monotonic()
+    def __init__(
+        self, run: files.Path, kept_step: int, check_owner: Callable[[], None] = lambda: None
+    ):
+        """Lines after `kept_step` are dropped."""
+        self._run, self._published, self._check_owner = run, time.monotonic(), check_owner
+        check_owner()
         self._scratch = (
             tempfile.TemporaryDirectory(prefix="seqjax-") if files.is_remote(run) else None
         )
         self._folder = files.Path(self._scratch.name) if self._scratch else run
-        kept = [line for line in read_metrics(run / METRICS_FILE) if line["step"] <= resumed_step]
+        kept = [line for line in read_metrics(run / METRICS_FILE) if line["step"] <= kept_step]
         write_metrics(self._folder / METRICS_FILE, kept)
         # TensorBoard reads a folder's files in the order of their names.
         self._events = f"{_EVENTS}/events.out.tfevents.{time.time():.6f}.seqjax"
         files.make_folder(self._folder / _EVENTS)
         self._append(self._events, _event(0, file_version="brain.Event:2"))
         # This has TensorBoard forget what earlier files say of the steps to come.
-        self._append(self._events, _event(resumed_step + 1, session_log={"status": "START"}))
+        self._append(self._events, _event(kept_step + 1, session_log={"status": "START"}))
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        """For TensorBoard's tabs Text and HParams."""
+        from tensorboardX import summary
+
+        # It renders Markdown, in which an indented block stays text.
+        text = "\n".join(f"    {key} = {value!r}" for key, value in settings.items())
+        # HParams shows the scalars of these names, where they exist.
+        experiment, start, _ = summary.hparams(settings, dict.fromkeys(("loss", "valid_loss"), 0))
+        for each in (summary.text("settings", text), experiment, start):
+            self._append(self._events, _event(0, summary=each))
 
     def write(self, metrics: Metrics) -> None:
+        if not self._scratch:
+            self._check_owner()
         self._append(METRICS_FILE, f"{to_json(metrics)}\n".encode())
         scalars = [
             {"tag": name, "simple_value": value}
             for name, value in metrics.items()
-            if name != "step" and math.isfinite(value)
+            if name not in ("step", "time") and math.isfinite(value)
         ]
         self._append(self._events, _event(metrics["step"], summary={"value": scalars}))
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
-            self.publish()
+            try:
+                self.publish()
+            except Unreachable as error:  # Storage may be back by the next checkpoint.
+                console.notice(f"the metrics stay here for now: {outages.first_line(error)}")
+                self._published = time.monotonic()
 
     def publish(self) -> None:
         """Call it before a checkpoint, whose lines a resumed run will not write again."""
         self._published = time.monotonic()
+        self._check_owner()
         for name in (METRICS_FILE, self._events):
             if self._scratch:
                 files.write_whole(self._run / name, (self._folder / name).read_bytes())
@@ -76,10 +118,10 @@ class MetricsLog:
                 with files.explaining_writes(self._run / name):
                     files.sync(self._run / name)
 
-    def close(self) -> None:
-        self.publish()
-        if self._scratch:
-            self._scratch.cleanup()
+    def close(self, publish: bool = True) -> None:
+        with self._scratch or contextlib.nullcontext():
+            if publish:
+                self.publish()
 
     def _append(self, name: str, data: bytes) -> None:
         with files.explaining_writes(self._folder / name), open(self._folder / name, "ab") as file:

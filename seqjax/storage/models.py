@@ -16,14 +16,27 @@ from seqjax.layers import lora
 from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import with_shardings
 from seqjax.storage import passes
-from seqjax.storage.checkpoints import Checkpoint, best_or_latest, list_checkpoints
-from seqjax.storage.exports import EXPORT_FILE, open_export
+from seqjax.storage.checkpointing import restore
+from seqjax.storage.checkpoints import (
+    Checkpoint,
+    best_or_latest,
+    list_checkpoints,
+    named_checkpoint,
+)
+from seqjax.storage.exports import check_hugging_face_export, open_export
 from seqjax.storage.huggingface import importing
 from seqjax.storage.huggingface.pooling import POOLING_FILES
-from seqjax.storage.run_folder import RUN_FILE, Description, check_plugins, read_config
+from seqjax.storage.run_folder import (
+    EXPORT_FILE,
+    RUN_FILE,
+    Description,
+    check_plugins,
+    read_config,
+    run_of,
+)
 from seqjax.storage.tensors import INDEX_FILE
 from seqjax.tokenizers import hub
-from seqjax.tokenizers.loading import HUB_FILES
+from seqjax.tokenizers.loading import HUB_FILES, open_tokenizer
 
 
 class StoredModel(NamedTuple):
@@ -36,12 +49,9 @@ class StoredModel(NamedTuple):
 
 def open_model(spec: files.PathLike) -> StoredModel:
     name, folder = os.fspath(spec), files.resolve(spec)
-    if folder.parent.name == "checkpoints" and (folder.parent.parent / RUN_FILE).exists():
-        kept = {str(c.step): c for c in list_checkpoints(folder.parent.parent)}
-        if folder.name not in kept:
-            raise UserError(f"there is no checkpoint {folder}. The run keeps: {', '.join(kept)}.")
-        return open_checkpoint(kept[folder.name])
-    if not folder.exists():
+    if run_of(folder):
+        return open_checkpoint(named_checkpoint(folder))
+    if not files.exists(folder):
         if not hub.is_hub_id(name):
             raise UserError(
                 f"{name} does not exist, and is no hub id (owner/name). Check the path."
@@ -63,8 +73,17 @@ def open_model(spec: files.PathLike) -> StoredModel:
         if (folder / EXPORT_FILE).exists():
             return StoredModel(*open_export(folder), name)
         if (folder / "config.json").exists():
+            check_hugging_face_export(folder)
             return StoredModel(*importing.open_folder(folder), name)
     raise UserError(f"{name} is not a run folder, an export or a Hugging Face folder.")
+
+
+def describe_model(spec: str) -> Description:
+    """Like `open_model`, but it downloads no weights. A hub model's pooling is left open."""
+    if files.exists(files.resolve(spec)) or not hub.is_hub_id(spec):
+        return open_model(spec).description
+    _, config, _ = importing.read_config(hub.download(spec, ["config.json"]) / "config.json")
+    return Description(config, open_tokenizer(spec), {"pooling_is_open": True})
 
 
 def open_average(spec: files.PathLike, count: int) -> StoredModel:
@@ -80,9 +99,7 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
     models = [open_checkpoint(checkpoint) for checkpoint in kept[-count:]]
     keep = read_config(folder).train.keep
     if count > keep:
-        console.notice(
-            f"the run keeps its last {keep}, so the mean takes in its older best checkpoint too."
-        )
+        console.notice(f"the run keeps its last {keep}, so the mean takes in older ones too.")
 
     def read_params(abstract: Any) -> Any:
         total = models[0].read_params(abstract)
@@ -98,19 +115,19 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
 
 def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     """LoRA adapters are merged on the way, so what comes back is always a plain model."""
-    check_plugins(checkpoint.folder.parent.parent, RUN_FILE)
-    run = Description.read(checkpoint.folder.parent.parent, RUN_FILE)
+    check_plugins(checkpoint.run, RUN_FILE)
+    run = Description.read(checkpoint.run, RUN_FILE)
     if checkpoint.tokenizer != run.tokenizer.fingerprint:
         raise UserError(f"{checkpoint.folder} was saved by a run with another tokenizer.")
     model = run.config.model
 
     def read_params(abstract: Any) -> Any:
         if not model.lora_rank:
-            return checkpoint.restore("params", abstract)
+            return restore(checkpoint, {"params": abstract})["params"]
         task = TASKS[run.config.task](run.config, run.tokenizer.size, run.metadata, Kernels())
         mesh = jax.tree.leaves(abstract)[0].sharding.mesh
-        adapted = checkpoint.restore("params", with_shardings(task.declared_params, mesh))
-        return lora.merge(adapted, model.lora_scale, abstract)
+        adapted = restore(checkpoint, {"params": with_shardings(task.declared_params, mesh)})
+        return lora.merge(adapted["params"], model.lora_scale, abstract)
 
     plain = dataclasses.replace(run, config=values.update(run.config, {"model.lora_rank": 0}))
     return StoredModel(plain, read_params, str(checkpoint.folder))

@@ -15,7 +15,7 @@ def read_passes(folder: files.Path) -> Passes:
     if ONLINE_FILE not in files.visible_names(folder):
         files.require_empty(folder, "an online run")
         return {}
-    record = files.read_json(folder / ONLINE_FILE)
+    record = files.read_record(folder / ONLINE_FILE)
     files.check_format(record, FORMAT_VERSION, folder / ONLINE_FILE)
     return record["passes"]
 

@@ -1,10 +1,11 @@
 """The run folder: what it says about the model in it, and whether a command may continue it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
-from seqjax import files
+from seqjax import checksums, console, files
 from seqjax.config import plugins, values
 from seqjax.config.schema import KEYS, Config
 from seqjax.data.records import Metadata
@@ -12,8 +13,12 @@ from seqjax.errors import UserError
 from seqjax.tokenizers.base import Tokenizer
 from seqjax.tokenizers.loading import stored_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
+EXPORT_FILE = "export.json"
+CONFIG_FILE = "config.json"
+CHECKSUMS_FILE = "seqjax_checksums.json"
+"""Of an export in Hugging Face's format, which has no EXPORT_FILE."""
 
 
 @dataclass(frozen=True)
@@ -24,22 +29,34 @@ class Description:
     tokenizer: Tokenizer
     metadata: Metadata
 
-    def write(self, folder: files.Path, marker: str, **extra: Any) -> None:
-        """Writes the description.
+    def write(self, folder: files.Path, marker: str, *others: str, **extra: Any) -> None:
+        """Writes the description, with the checksums of its files and of the files `others`.
 
         The file `marker` comes last, so its presence shows that the rest is complete.
         """
         self.tokenizer.save(folder)
-        files.write_json(folder / "config.json", values.nested(values.in_effect(self.config)))
-        header = {"format_version": FORMAT_VERSION, "tokenizer": self.tokenizer.fingerprint}
+        files.write_json(folder / CONFIG_FILE, values.nested(values.in_effect(self.config)))
+        record = extra | {
+            "format_version": FORMAT_VERSION,
+            "tokenizer": self.tokenizer.fingerprint,
+            "facts": self.metadata,
+            "files": checksums.of_folder(folder, ("tokenizer", CONFIG_FILE, *others)),
+        }
         if needed := plugins.records_of(self.config):
-            extra["plugins"] = needed
-        files.write_json(folder / marker, header | {"facts": self.metadata} | extra)
+            record["plugins"] = needed
+        checksums.write_sealed(folder / marker, record)
 
     @classmethod
     def read(cls, folder: files.Path, marker: str) -> Self:
         record = read_marker(folder / marker)
         plugins.require(record.get("plugins", ()), folder)
+        expected = record.get("files", {})
+        own = (name for name in expected if name.startswith(("tokenizer", CONFIG_FILE)))
+        for fault in checksums.faults(folder, checksums.among(expected, own)):
+            # A trainer rewrites the config just before the marker, and may be killed in between.
+            if marker != RUN_FILE or fault.path != folder / CONFIG_FILE:
+                raise fault
+            console.notice(f"{fault.path} has changed since the run wrote it.")
         tokenizer = stored_tokenizer(folder)
         if tokenizer.fingerprint != record["tokenizer"]:
             raise UserError(f"{folder}/tokenizer is not the one that this model was trained with.")
@@ -47,13 +64,23 @@ class Description:
 
 
 def read_marker(path: files.Path) -> dict[str, Any]:
-    record = files.read_json(path)
-    files.check_format(record, FORMAT_VERSION, path)
-    return record
+    return checksums.read_sealed(path, FORMAT_VERSION)
 
 
 def read_config(folder: files.Path) -> Config:
-    return values.update(Config(), files.read_json(folder / "config.json"))
+    settings = files.read_json(folder / CONFIG_FILE)
+    try:
+        return values.update(Config(), settings)
+    except UserError as error:
+        raise UserError(f"{folder / CONFIG_FILE}: {error}") from None
+
+
+def run_of(checkpoint: files.PathLike) -> files.Path | None:
+    """The run folder, if the path leads to RUN/checkpoints/STEP."""
+    for path in (files.resolve(checkpoint), files.Path(files.canonical(checkpoint))):
+        if path.parent.name == "checkpoints" and files.exists(path.parent.parent / RUN_FILE):
+            return path.parent.parent
+    return None
 
 
 def check_claimable(folder: files.Path) -> None:
@@ -67,17 +94,27 @@ def check_claimable(folder: files.Path) -> None:
 
 def claim(folder: files.Path) -> None:
     """Marks the folder as a run's before anything else is put in it."""
-    if not (folder / RUN_FILE).exists():
-        files.write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION})
+    if not files.exists(folder / RUN_FILE):
+        checksums.write_sealed(folder / RUN_FILE, {"format_version": FORMAT_VERSION})
 
 
-def record_length(folder: files.Path, steps: int) -> None:
-    """Tells evaluation jobs where the run ends. Given in epochs, that depends on the data."""
-    files.write_json(folder / RUN_FILE, read_marker(folder / RUN_FILE) | {"steps": steps})
+def data_folders(folder: files.Path) -> dict[str, list[str]]:
+    """The prepared folders that the run trains and validates on, under "train" and "valid"."""
+    if not (stored := read_marker(folder / RUN_FILE).get("folders")):
+        # Format version 1 did not record them, but knows the ones that it prepared itself.
+        own = {"train": "data", "valid": "valid"}
+        stored = {role: [name] if files.exists(folder / name) else [] for role, name in own.items()}
+        if not stored["train"]:
+            raise UserError(f"{folder} does not say where its data is. Give --data.")
+    return {
+        role: [name if files.is_remote(name) else str(folder / name) for name in names]
+        for role, names in stored.items()
+    }
 
 
 def has_ended(folder: files.Path, latest_step: int) -> bool:
-    return latest_step >= read_marker(folder / RUN_FILE).get("steps", math.inf)
+    """The trainer notes the run's length as "steps", as it may depend on the data or the time."""
+    return latest_step >= (read_marker(folder / RUN_FILE).get("steps") or math.inf)
 
 
 def check_plugins(folder: files.Path, marker: str) -> None:
@@ -87,13 +124,21 @@ def check_plugins(folder: files.Path, marker: str) -> None:
     plugins.report_changes(records, folder)
 
 
-def require_same_config(folder: files.Path, config: Config) -> None:
+def fixed_changes(folder: files.Path, config: Config, also_free: Collection[str] = ()) -> list[str]:
+    """How `config` differs from the run's, in the keys that may not change on resume."""
     check_plugins(folder, RUN_FILE)
-    changed = values.differences(read_config(folder), config)
-    _refuse(
-        folder,
-        [line for key, line in changed.items() if not KEYS[key].metadata["may_change_on_resume"]],
-    )
+    before = read_config(folder)
+    old, new = values.as_flat(before), values.as_flat(config)
+    return [
+        line
+        for key, line in values.differences(before, config).items()
+        if not (KEYS[key].metadata["may_change_on_resume"] or key in also_free)
+        and not (key.endswith("tokenizer") and _is_same_path(old[key], new[key]))
+    ]
+
+
+def require_same_config(folder: files.Path, config: Config, also_free: Collection[str]) -> None:
+    _refuse(folder, fixed_changes(folder, config, also_free))
 
 
 def require_same_inputs(folder: files.Path, inputs: dict[str, Any]) -> None:
@@ -103,8 +148,13 @@ def require_same_inputs(folder: files.Path, inputs: dict[str, Any]) -> None:
         f"{name}: {before.get(name, 'none')} -> {inputs.get(name, 'none')}"
         for name in before | inputs
         if before.get(name) != inputs.get(name)
+        and not (name == "--init" and _is_same_path(before.get(name), inputs.get(name)))
     ]
     _refuse(folder, changes)
+
+
+def _is_same_path(first: str | None, second: str | None) -> bool:
+    return bool(first and second and files.same_place(first, second))
 
 
 def _refuse(folder: files.Path, changes: list[str]) -> None:

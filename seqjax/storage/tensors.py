@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -74,5 +75,21 @@ def onto_mesh(abstract: Any, read: Callable[[str], np.ndarray]) -> Any:
     params = {}
     for name, leaf in flatten_dict(abstract, sep=".").items():
         whole = read(name).astype(leaf.dtype, copy=False)
+        if not np.isfinite(whole).all():
+            raise UserError(
+                f"the weight {name} is not finite, so the model's run had diverged.\n"
+                "Use an earlier checkpoint of that run."
+            )
         params[name] = jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
     return unflatten_dict(params, sep=".")
+
+
+def first_non_finite(params: Any) -> str | None:
+    """The dotted name of a parameter on the devices that holds a NaN or an infinity, if any."""
+    are_finite = jax.device_get(_are_finite(flatten_dict(params, sep=".")))
+    return next((name for name, is_finite in are_finite.items() if not is_finite), None)
+
+
+@jax.jit
+def _are_finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: jnp.isfinite(array).all() for name, array in arrays.items()}

@@ -1,7 +1,7 @@
 """Reading stored examples, and adding the special tokens that an encoder expects."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from seqjax.config.schema import Config
 from seqjax.data.batching.buckets import BucketPlan
 from seqjax.data.batching.plans import Batches, Selection, Shape, SinglePass
 from seqjax.data.prepared import TOKEN_COLUMNS, Split
+from seqjax.data.shards import Read
 from seqjax.errors import UserError
 from seqjax.tasks.base import EvalOptions
 from seqjax.tokenizers.base import Ids, Tokenizer
@@ -34,6 +35,11 @@ class Examples:
         return list(
             self._columns[column].read_many(bounds[numbers].tolist(), bounds[numbers + 1].tolist())
         )
+
+    def reads(self, items: np.ndarray) -> Iterator[Read]:
+        """For `Batches.reads`, where an item is the number of an example."""
+        for name, bounds in self._bounds.items():
+            yield Read(self._columns[name], bounds[items[:, 0]], bounds[items[:, 0] + 1])
 
     def answers(self, numbers: np.ndarray) -> list[dict[str, Any]]:
         return [

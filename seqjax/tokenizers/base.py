@@ -17,7 +17,18 @@ END_SPELLING = "<end>"
 Ids = np.ndarray
 """The token ids of one text: a one-dimensional integer array."""
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores() -> int:
+    """The cores that this process may tokenize on."""
+    return _cores
+
+
+def use_one_core() -> None:
+    """For a worker process, beside which others take the other cores."""
+    global _cores
+    _cores = 1
 
 
 class UnencodableText(Exception):

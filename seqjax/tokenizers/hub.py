@@ -10,6 +10,10 @@ from seqjax.errors import UserError
 _CACHE_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
+class HubUnreachable(UserError):
+    """The hub did not say whether the repository exists."""
+
+
 def is_hub_id(name: str) -> bool:
     """Whether `name` has the form owner/model, and does not look like a mistyped local path."""
     parts = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
@@ -19,6 +23,7 @@ def is_hub_id(name: str) -> bool:
 
 def download(hub_id: str, patterns: Sequence[str]) -> files.Path:
     """The cached folder that holds the repository's files matching `patterns`."""
+    import huggingface_hub.errors
     import huggingface_hub.utils
 
     if not console.shows_bars():
@@ -26,10 +31,11 @@ def download(hub_id: str, patterns: Sequence[str]) -> files.Path:
     try:
         return files.Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns)))
     except Exception as error:  # Which classes it raises depends on the hub's HTTP client.
-        raise UserError(
+        is_refused = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
+        raise (UserError if is_refused else HubUnreachable)(
             f'"{hub_id}" is no local path, and could not be fetched from the Hugging Face hub: '
             f"{_explain(error)}"
-        ) from error
+        ) from None  # The hub is not a run's storage, so no launcher should retry this.
 
 
 def _explain(error: Exception) -> str:

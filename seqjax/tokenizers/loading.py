@@ -34,12 +34,13 @@ _KINDS: dict[str, type[Tokenizer]] = {
 
 def stored_tokenizer(folder: files.Path) -> Tokenizer:
     """The tokenizer that `Tokenizer.save` put in prepared data, a run or an export."""
-    info = files.read_json(folder / "tokenizer" / "info.json")
-    cls = _KINDS[info["kind"]]
+    info = files.read_record(folder / "tokenizer" / "info.json")
+    if not (cls := _KINDS.get(info["kind"])):
+        raise UserError(f"{folder}/tokenizer/info.json is damaged, or of a newer seqjax.")
     path = folder / "tokenizer" / cls.file_name
     damaged = UserError(f"{path} is missing or damaged. Restore it from a copy of the folder.")
     try:
-        tokenizer = cls(path.read_bytes(), **info["options"])
+        tokenizer = cls(files.read_whole(path), **info["options"])
     except Exception as error:
         raise damaged from error
     if "source" in info:

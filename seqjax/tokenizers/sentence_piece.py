@@ -10,7 +10,7 @@ import sentencepiece
 
 from seqjax import console
 from seqjax.errors import UserError
-from seqjax.tokenizers.base import CORES, END_SPELLING, Ids, Tokenizer
+from seqjax.tokenizers.base import END_SPELLING, Ids, Tokenizer, cores
 
 _SPACE_MARK = "\u2581"
 _CHUNK = 1024  # Characters; at four bytes each, within the trainer's limit of 4,192 bytes a line.
@@ -79,7 +79,7 @@ class SentencePieceTokenizer(Tokenizer):
         return tokenizer
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        encoded = self.processor.encode(list(texts), num_threads=CORES)
+        encoded = self.processor.encode(list(texts), num_threads=cores())
         for index, text in enumerate(texts):
             if self._keeps_mark and _SPACE_MARK in text:
                 first, *others = self.processor.encode(text.split(_SPACE_MARK), num_threads=1)

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from seqjax import console, files
-from seqjax.tokenizers.base import END_SPELLING, Ids, Tokenizer
+from seqjax.tokenizers.base import END_SPELLING, Ids, Tokenizer, cores
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
@@ -121,6 +121,8 @@ class _Engine:
         return self._engine.get_vocab()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if cores() == 1:  # A forked process must also not wait for its parent's pool of threads.
+            return [self._engine.encode(text, **self._options).ids for text in texts]
         return [
             encoding.ids for encoding in self._engine.encode_batch(list(texts), **self._options)
         ]

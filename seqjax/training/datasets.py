@@ -28,6 +28,8 @@ class Datasets:
             for name, prepared in train.items()
             if prepared.has("valid")
         }
+        for split in (*self.train.values(), *self.valid.values()):
+            split.check_if_small()
         self.weights = _weights(config.data.weights, self.train)
         self._valid_weights = dict.fromkeys(self.valid, 1.0) if valid else self.weights
 

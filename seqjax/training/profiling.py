@@ -54,11 +54,11 @@ class Clock:
 
 
 @contextlib.contextmanager
-def profiling(run: files.Path, steps: range, enabled: bool) -> Iterator[Clock]:
+def profiling(run: files.Path, steps: int, enabled: bool) -> Iterator[Clock]:
     """Always times the run, which costs nothing. It traces and reports only if `enabled`."""
     if enabled and files.is_remote(run):
         run = files.cache_folder()  # The profiler writes to a local disk.
-    first = min(_WARM_UP, len(steps) - 1)
+    first = min(_WARM_UP, steps - 1)
     clock = Clock(os.fspath(run / "profile") if enabled else None, range(first, first + _TRACED))
     started = time.perf_counter()
     try:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,34 +9,53 @@ from collections.abc import Callable, Iterator
 import jax
 
 from seqjax import console
-from seqjax.storage.metrics_log import Metrics, MetricsLog, to_json
+from seqjax.monitoring.outputs import Outputs
+from seqjax.storage.checkpoints import Progress
+from seqjax.storage.metrics_log import Metrics
+from seqjax.training.control.length import Length
 from seqjax.training.profiling import Clock
 from seqjax.training.step import TERM_PREFIX, StepMetrics
 
 _SHOWN = ("loss", "bleu", "chrf", "rouge_l", "accuracy", "f1", "spearman", "mrr")
+BAR_LENGTH = 1000
 
 
 class Reporter:
     def __init__(
         self,
-        steps: range,
-        tokens: int,
+        start: Progress,
+        length: Length,
         mfu_per_token: float | None,
         show: Callable[[int, str], None],
-        log: MetricsLog | None,
         clock: Clock,
-        on_metrics: Callable[[Metrics], object] | None,
+        outputs: Outputs | None,
     ):
-        """`mfu_per_token` is the share of the devices' peak that one token per second uses."""
-        self.tokens, self.skipped_in_a_row = tokens, 0
-        self.clock, self._on_metrics = clock, on_metrics
-        self.last: Metrics = {}
-        self._steps, self._mfu_per_token, self._show, self._log = steps, mfu_per_token, show, log
+        """`mfu_per_token` is the share of the devices' peak that one token per second uses.
+
+        Only the leader has `outputs`.
+        """
+        self.tokens, self.skipped_in_a_row, self.clock = start.tokens, 0, clock
+        self.last: Metrics = dict(start.unlogged or {})
+        self.before: Metrics = {}
+        """The validation of the starting weights."""
+        self.closing_seconds = outputs.closing_seconds if outputs else 0.0
+        self._start, self._length, self._outputs = start, length, outputs
+        self._mfu_per_token, self._show = mfu_per_token, show
         self._pending: collections.deque[tuple[int, float, StepMetrics]] = collections.deque()
         self._skipped = 0
         self._task_metrics: list[str] = []
-        self._started = self._mark = time.monotonic()
-        self._tokens_at_mark = tokens
+        self._started = self._first_step = self._mark = time.monotonic()
+        self._tokens_at_mark = start.tokens
+
+    def seconds(self) -> float:
+        """The run's clock. A checkpoint restores it, so a restart and lost work do not count."""
+        return self._start.seconds + time.monotonic() - self._started
+
+    def note_before(self, validation: dict[str, float]) -> None:
+        """Its line waits for step 1, whose loss and gradient are those of the starting weights."""
+        self.before = _prefixed(validation) | self._times()
+        self._first_step = time.monotonic()
+        console.say(f"before training:{self._scores(validation)}")
 
     def expect(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
         """Queues this step's metrics and reads the previous step's, so that the devices never wait
@@ -69,29 +87,26 @@ class Reporter:
             self._task_metrics = [n for n in metrics.others if not n.startswith(TERM_PREFIX)]
             if self._mfu_per_token:
                 self.last["mfu"] = self.last["tokens_per_second"] * self._mfu_per_token
-            self._show(step, self._status())
+            if step == 1 and self.before and self._outputs:
+                idle = ("step", "learning_rate", "tokens", "tokens_per_second", "mfu")
+                zeros = {name: 0 for name in idle if name in self.last}
+                self._outputs.write(self.last | zeros | self.before)
+            self._show(round(BAR_LENGTH * step / self._length.horizon(step)), self._status())
 
     def log(self, validation: dict[str, float]) -> None:
         """Writes a line for the last step that was read."""
-        self.last |= {f"valid_{name}": value for name, value in validation.items()}
+        self.last |= _prefixed(validation) | self._times()
         if self._skipped:
             self.last["skipped"] = self._skipped
-        if self._log:
-            self._log.write(self.last)
-            if self._on_metrics:
-                self._on_metrics(json.loads(to_json(self.last)))
+        if self._outputs:
+            self._outputs.write(self.last)
         if validation or not console.shows_bars():
-            scores = "".join(
-                f"  valid {name} {value:.{2 if name.endswith(('bleu', 'chrf')) else 4}f}"
-                for name, value in validation.items()
-                if name.endswith(_SHOWN) or name in self._task_metrics
-            )
-            console.say(self._status() + scores)
+            console.say(self._status() + self._scores(validation))
         self._skipped, self._tokens_at_mark, self._mark = 0, self.tokens, time.monotonic()
 
     def publish(self) -> None:
-        if self._log:
-            self._log.publish()
+        if self._outputs:
+            self._outputs.log.publish()
 
     @contextlib.contextmanager
     def paused(self, activity: str) -> Iterator[None]:
@@ -102,12 +117,29 @@ class Reporter:
         self._mark += time.monotonic() - before
 
     def _status(self) -> str:
-        line, total = self.last, self._steps.stop
-        pace = (time.monotonic() - self._started) / (line["step"] - self._steps.start)
+        line, total = self.last, self._length.steps(self.last["step"])
+        pace = (time.monotonic() - self._first_step) / max(line["step"] - self._start.step, 1)
+        left = pace * (total - line["step"])
+        if limit := self._length.time_limit:
+            left = max(min(left, limit - self.seconds()), 0)
         mfu = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
         others = "".join(f"{name} {line[name]:.4g}  " for name in self._task_metrics)
         return (
             f"step {line['step']}/{total}  loss {line['loss']:.4f}  {others}"
             f"{console.abbreviate(line['tokens_per_second'])} tokens/s{mfu}  "
-            f"{console.duration(pace * (total - line['step']))} left"
+            f"{console.duration(left)} left"
         )
+
+    def _scores(self, validation: dict[str, float]) -> str:
+        return "".join(
+            f"  valid {name} {value:.{2 if name.endswith(('bleu', 'chrf')) else 4}f}"
+            for name, value in validation.items()
+            if name.endswith(_SHOWN) or name in self._task_metrics
+        )
+
+    def _times(self) -> Metrics:
+        return {"time": round(time.time(), 3), "seconds": round(self.seconds(), 3)}
+
+
+def _prefixed(validation: dict[str, float]) -> Metrics:
+    return {f"valid_{name}": value for name, value in validation.items()}

@@ -1,55 +1,49 @@
 """`train`, from a job to its last checkpoint."""
 
 import contextlib
+import functools
 import secrets
 import time
 
 import jax
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from seqjax import console, files
-from seqjax.config import plugins, values
+from seqjax.config import lists, plugins, values
+from seqjax.config.loading import LENGTH_KEYS
 from seqjax.config.registry import TASKS
+from seqjax.config.schema import Config, TrainConfig
 from seqjax.data.prepared import open_if_prepared
-from seqjax.errors import UserError
-from seqjax.layers.lora import is_adapter
+from seqjax.errors import Preempted, UserError
+from seqjax.monitoring.outputs import Outputs
+from seqjax.monitoring.status import describe_best
+from seqjax.monitoring.trackers import load_trackers
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
 from seqjax.parallel.compiler import use_compile_cache
 from seqjax.parallel.devices import peak_flops, start_devices
 from seqjax.parallel.mesh import build_mesh
-from seqjax.storage import run_folder
-from seqjax.storage.checkpoints import (
-    Checkpoint,
-    CheckpointWriter,
-    Unreadable,
-    list_checkpoints,
-    set_aside,
-)
-from seqjax.storage.metrics_log import MetricsLog
-from seqjax.storage.models import open_model
+from seqjax.storage import branches, run_folder
+from seqjax.storage.checkpointing import CheckpointWriter
+from seqjax.storage.checkpoints import Checkpoint, Progress, Unreadable, list_checkpoints, set_aside
+from seqjax.storage.metrics_log import METRICS_FILE, read_metrics
+from seqjax.storage.ownership import Owner, owning
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks.frozen import without_frozen
+from seqjax.training.control.length import ENDLESS, Length, TimedLength, total_steps
+from seqjax.training.control.stopping import Interrupted, StopRequest
+from seqjax.training.control.validation import ValidationPolicy
 from seqjax.training.datasets import Datasets
-from seqjax.training.fitting import Hardware, fitted, hardware_of, is_open
-from seqjax.training.loop import run_steps
+from seqjax.training.inheriting import inherit_params
+from seqjax.training.job import Job
+from seqjax.training.loop import run_steps, validate_saved
 from seqjax.training.optimization.parameter_groups import trainable
 from seqjax.training.profiling import profiling
-from seqjax.training.reporting import Reporter
-from seqjax.training.setup import Job, establish
-from seqjax.training.state import (
-    State,
-    abstract_params,
-    check_heads_divide,
-    count,
-    new_params,
-    new_state,
-    restored,
-)
-from seqjax.training.stopping import StopRequest
+from seqjax.training.reporting import BAR_LENGTH, Reporter
+from seqjax.training.setup import establish
+from seqjax.training.sizing.fitting import Hardware, fitted, hardware_of, is_open
+from seqjax.training.state import State, check_heads_divide, count, new_params, new_state, restored
 from seqjax.training.trainer import OutOfMemory, Trainer
-from seqjax.training.validation import ValidationPolicy
 
 # How often a step that runs out of memory is fitted again, to a smaller memory budget.
 _REFITS = 2
@@ -59,34 +53,49 @@ _SHARING_SECONDS = 15  # A network file system may take a moment to show another
 def train(job: Job) -> None:
     start_devices(tune_process=True)
     with contextlib.ExitStack() as held, hosts.failing_together():
-        paths = {} if job.has_own_files else {"--data": job.data, "--valid": job.valid}
         code = {"plugins": [record["digest"] for record in plugins.records_of(job.config)]}
-        hosts.agree(values.in_effect(job.config) | paths | {"--init": job.init} | code)
+        hosts.agree(values.in_effect(job.config) | code)
+        paths = {} if job.has_own_files else {"--data": job.data, "--valid": job.valid}
+        starts = {"--init": files.as_list(job.init), "--branch": files.as_list(job.branch)}
+        hosts.agree_on_places(paths | starts)
         mesh = build_mesh(job.config.mesh)
         if not job.init:  # What can be refused without the data is refused before preparing it.
             check_heads_divide(job.config, mesh)
             choose_kernels(job.config, mesh.devices.flat[0])
         use_compile_cache(job.config.performance.compile_cache)
 
+        owner = None
         if hosts.is_leader():
+            load_trackers(lists.trackers(job.config.train))
             _require_data(job)
             run_folder.check_claimable(job.folder)
-            held.enter_context(files.locked(job.folder, "train"))
+            owner = held.enter_context(owning(job.folder))
             run_folder.claim(job.folder)
         _require_shared(job.folder)
-        hardware, refits = hardware_of(mesh), _REFITS if is_open(job.config) else 0
-        while True:
-            try:
-                return _train(job, mesh, hardware)
-            except Unreadable as error:  # Among several hosts, the others may be past this point.
-                if not (hosts.is_alone() and set_aside(error, job.folder)):
-                    raise
-            except OutOfMemory as error:
-                if not refits:
-                    raise
-                cause = str(error).partition("\n")[0]
-                console.notice(f"{cause} Trying settings that need less.")
-                hardware, refits = hardware._replace(memory=0.6 * hardware.memory), refits - 1
+        try:
+            _train_with_retries(job, mesh, owner)
+        except (Preempted, Interrupted):  # All hosts raise these at the same step.
+            held.close()
+            hosts.leave_together()
+            raise
+        held.close()
+        hosts.leave_together()
+
+
+def _train_with_retries(job: Job, mesh: Mesh, owner: Owner | None) -> None:
+    hardware, refits = hardware_of(mesh), _REFITS if is_open(job.config) else 0
+    while True:
+        try:
+            return _train(job, mesh, hardware, owner)
+        except Unreadable as error:
+            if not hosts.on_leader(functools.partial(set_aside, error, job.folder)):
+                raise
+        except OutOfMemory as error:
+            if not refits:
+                raise
+            cause = str(error).partition("\n")[0]
+            console.notice(f"{cause} Trying settings that need less.")
+            hardware, refits = hardware._replace(memory=0.6 * hardware.memory), refits - 1
 
 
 def _require_data(job: Job) -> None:
@@ -118,8 +127,9 @@ def _require_shared(folder: files.Path) -> None:
     hosts.on_leader(marker.unlink)
 
 
-def _train(job: Job, mesh: Mesh, hardware: Hardware) -> None:
-    prepared = establish(job) if hosts.is_leader() else None
+def _train(job: Job, mesh: Mesh, hardware: Hardware, owner: Owner | None) -> None:
+    with hosts.failing_together():  # The others wait for the leader, and cannot try again with it.
+        prepared = establish(job) if owner else None
     folders = hosts.on_leader(lambda: prepared.folders if prepared else {})
     run = Description.read(job.folder, RUN_FILE)
     datasets = prepared or Datasets(folders, run.config)
@@ -132,46 +142,109 @@ def _train(job: Job, mesh: Mesh, hardware: Hardware) -> None:
     task = fitted(task, batches.plan.shapes, mesh.axis_sizes, hardware)
     trainer = Trainer(task, batches, mesh)
     kept = list_checkpoints(job.folder)
-    policy = ValidationPolicy(task, datasets.validator(task, mesh), trainer.steps, kept)
     latest = kept[-1] if kept else None
-    steps = range(latest.step if latest else 0, trainer.steps)
-    stalled = policy.has_stalled(steps.start)
-    hosts.agree({"latest checkpoint": steps.start})
-    hosts.on_leader(
-        lambda: run_folder.record_length(job.folder, steps.start if stalled else steps.stop)
-    )
-    if latest and (stalled or not steps):
+    start = latest.progress if latest else Progress(0, 0)
+    length = _length(trainer, start, job.folder, owner)
+    policy = ValidationPolicy(task, datasets.validator(task, mesh), length, kept)
+    hosts.agree({"latest checkpoint": start.step})
+    stalled = policy.has_stalled(start.step)
+    last = start.step if stalled else max(length.steps(start.step), start.step)
+    if latest and last == start.step and not start.unlogged:
         restored(latest, trainer.abstract)  # A damaged checkpoint must not pass for a finished run.
-        raised = "train.patience" if steps else "train.steps or train.epochs"
-        console.say(f"{job.folder} has finished {steps.start} steps. Raise {raised} to go on.")
+        _report_nothing_left(job, start, "train.patience" if stalled else _length_key(config.train))
+        if owner:
+            owner.note(steps=last, state="finished", cause="")
         return
-    _introduce(trainer, datasets, steps, pretrained=bool(job.init))
+    if owner:  # A time limit's estimate would make an evaluation job end too soon.
+        owner.note(steps=None if length.time_limit else last, best_by=policy.best_by)
+    _introduce(trainer, datasets, start.step, length, pretrained=bool(job.init))
     peak = peak_flops(device)
     mfu_per_token = task.flops_per_token() / (peak * mesh.size) if peak else None
 
     with contextlib.ExitStack() as stack:
+        outputs = _outputs(job, config, owner, start, stack) if owner else None
         stack.enter_context(trainer.explaining_memory())
-        stop = stack.enter_context(StopRequest(steps.start))
-        clock = stack.enter_context(profiling(job.folder, steps, job.profile and hosts.is_leader()))
+        stop = stack.enter_context(StopRequest(start.step))
+        clock = stack.enter_context(
+            profiling(job.folder, last - start.step, job.profile and hosts.is_leader())
+        )
+        console.say(f"compiling the training step in {len(batches.plan.shapes)} shape(s)")
         with clock.timing("starting"), trainer.compiling():
             state = _first_state(trainer, latest, job)
-        log = MetricsLog(job.folder, steps.start) if hosts.is_leader() else None
-        if log:
-            stack.callback(log.close)
-        writer = CheckpointWriter(job.folder, config.train.keep, run.tokenizer.fingerprint)
+        writer = CheckpointWriter(
+            job.folder,
+            run.tokenizer.fingerprint,
+            config.train.keep,
+            config.train.keep_every,
+            owner.check if owner else lambda: None,
+        )
         stack.callback(writer.close)
-        show = stack.enter_context(console.progress("training", steps.stop, plain_lines=False))
-        tokens = latest.tokens if latest else 0
-        reporter = Reporter(steps, tokens, mfu_per_token, show, log, clock, job.on_metrics)
+        if not latest:
+            start = start._replace(seconds=time.monotonic() - job.started)
+        show = stack.enter_context(console.progress("training", BAR_LENGTH, plain_lines=False))
+        reporter = Reporter(start, length, mfu_per_token, show, clock, outputs)
         # `failing_together` again, inside the stack: otherwise closing the writer would wait for
         # hosts that do not know of the failure.
         with hosts.failing_together(), trainer.explaining_memory():
-            last = run_steps(trainer, state, steps, policy, writer, reporter, stop)
-    hosts.on_leader(lambda: run_folder.record_length(job.folder, last))
-    best = ""
-    if 0 < policy.best_step < last:
-        best = f"; the best by {policy.best_by} is step {policy.best_step:,}"
-    console.say(f"finished {last:,} steps{best}; saved in {job.folder}")
+            if start.unlogged:
+                validate_saved(state, start.step, policy, writer, reporter)
+            elif length.time_limit or (job.init and not latest):
+                # A time limit must know what its last validation will take.
+                with reporter.paused("evaluating"):
+                    validation = policy.validate(state.params)
+                if validation and not latest:
+                    reporter.note_before(validation)
+            if last > start.step:
+                last = run_steps(trainer, state, start.step, length, policy, writer, reporter, stop)
+            writer.close()
+            if owner:
+                owner.note(steps=last, state="finished")
+    if owner:
+        best = describe_best(
+            read_metrics(job.folder / METRICS_FILE), policy.best_by, policy.best_step
+        )
+        taken = console.duration(reporter.seconds())
+        console.say(f"finished {last:,} steps in {taken}{best}; saved in {job.folder}")
+
+
+def _length(trainer: Trainer, start: Progress, folder: files.Path, owner: Owner | None) -> Length:
+    train = trainer.task.config.train
+    steps = total_steps(train, trainer.batches.plan)
+    if not train.time_limit:
+        return Length(steps)
+    stored = hosts.on_leader(lambda: run_folder.read_marker(folder / RUN_FILE).get("schedule"))
+    return TimedLength(
+        train.time_limit,
+        steps,
+        start,
+        stored,
+        lambda schedule: owner.note(schedule=schedule) if owner else None,
+    )
+
+
+def _length_key(train: TrainConfig) -> str:
+    return " or ".join(key for key in LENGTH_KEYS if getattr(train, key.partition(".")[2]))
+
+
+def _report_nothing_left(job: Job, start: Progress, key: str) -> None:
+    done = f"{start.step} steps in {console.duration(start.seconds)}"
+    if branches.is_at_fork(job.folder, start.step):
+        raise UserError(
+            f"the branch starts after {done}, and its length counts those too. Raise {key}."
+        )
+    console.say(f"{job.folder} has finished {done}. Raise {key} to go on.")
+
+
+def _outputs(
+    job: Job, config: Config, owner: Owner, start: Progress, stack: contextlib.ExitStack
+) -> Outputs:
+    # The line of step 0 is written again too, and so is one that waited for its validation.
+    kept_step = start.step - 1 if start.unlogged or not start.step else start.step
+    trackers = load_trackers(lists.trackers(config.train))
+    outputs = Outputs(owner, kept_step, values.in_effect(config), trackers, job.on_metrics)
+    stack.enter_context(outputs.recording_the_end())
+    stack.enter_context(hosts.before_failing(outputs.end))
+    return outputs
 
 
 def _first_state(trainer: Trainer, latest: Checkpoint | None, job: Job) -> State:
@@ -180,32 +253,14 @@ def _first_state(trainer: Trainer, latest: Checkpoint | None, job: Job) -> State
         latest = list_checkpoints(files.resolve(init))[-1]
     if latest:
         return restored(latest, abstract)
-    inherited = _inherited(trainer, init) if init else {}
+    inherited = inherit_params(trainer, init) if init else {}
     params = new_params(trainer.task, abstract.params, inherited)
     return new_state(trainer.task, params, trainer.optimizer, abstract)
 
 
-def _inherited(trainer: Trainer, init: str) -> dict[str, jax.Array]:
-    """The parameters that the model of --init shares with this one, by dotted name."""
-    (start, read_params, origin), task = open_model(init), trainer.task
-    hosts.agree({"starting weights": origin})
-    their_task = TASKS[start.config.task](
-        start.config, start.tokenizer.size, start.metadata, task.kernels
-    )
-    theirs = flatten_dict(read_params(abstract_params(their_task, trainer.mesh)), sep=".")
-    ours = flatten_dict(without_frozen(trainer.abstract.params), sep=".")
-    shared = {
-        name: value
-        for name, value in theirs.items()
-        if name in ours and value.shape == ours[name].shape and task.inherits(name, their_task)
-    }
-    new = sorted({name.partition(".")[0] for name in ours.keys() - shared if not is_adapter(name)})
-    fresh = f", with a new {' and '.join(new)}" if new else ""
-    console.say(f"starting from the weights of {origin}{fresh}")
-    return shared
-
-
-def _introduce(trainer: Trainer, datasets: Datasets, steps: range, pretrained: bool) -> None:
+def _introduce(
+    trainer: Trainer, datasets: Datasets, start: int, length: Length, pretrained: bool
+) -> None:
     task, mesh, plan = trainer.task, trainer.mesh, trainer.batches.plan
     params = without_frozen(trainer.abstract.params)
     total, trained = count(params), count(trainable(params, task.config.optimizer))
@@ -215,14 +270,18 @@ def _introduce(trainer: Trainer, datasets: Datasets, steps: range, pretrained: b
     axes = " × ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     spread = "" if hosts.is_alone() else f" in {jax.process_count()} processes"
     shapes = ", ".join(map(str, plan.shapes))
-    resuming = f", resuming after step {steps.start:,}" if steps.start else ""
+    resuming = f", resuming after step {start:,}" if start else ""
+    steps, extent = f"{length.most_steps:,}", f"{length.most_steps / plan.epoch_steps:.3g} epochs"
+    if length.time_limit:
+        steps = "each" if length.most_steps == ENDLESS else f"at most {steps}"
+        extent = f"for up to {console.duration(length.time_limit)}"
     console.say(
         f"data:    {datasets.describe()}, vocabulary {task.vocab_size:,}\n"
         f"model:   {size}\n"
         f"devices: {mesh.size} × {mesh.devices.flat[0].device_kind}{spread}, as {axes}\n"
         f"kernels: {task.kernels.describe()}\n"
-        f"steps:   {steps.stop:,} of {shapes} tokens in {trainer.layout.accumulate} "
-        f"micro-batch(es), {steps.stop / plan.epoch_steps:.3g} epochs{resuming}"
+        f"steps:   {steps} of {shapes} tokens in {trainer.layout.accumulate} "
+        f"micro-batch(es), {extent}{resuming}"
     )
     for line in task.describe(next(iter(datasets.train.values())), pretrained):
         console.say(line)

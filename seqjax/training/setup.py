@@ -2,27 +2,29 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from seqjax import console, files
 from seqjax.config import plugins, values
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import (
-    DECODER_TASKS,
-    ENCODER_DECODER_TASKS,
-    RETRIEVAL_TASKS,
     Config,
     DataConfig,
 )
 from seqjax.config.validation import validate
-from seqjax.data.prepare.preparation import Request, learns_tokenizer, prepare, settings_of
+from seqjax.data.prepare.preparation import (
+    DifferentData,
+    Request,
+    learns_tokenizer,
+    prepare,
+    settings_of,
+)
 from seqjax.data.prepared import Prepared, open_if_prepared
 from seqjax.data.readers.sources import Skipped
 from seqjax.errors import UserError
-from seqjax.storage import run_folder
-from seqjax.storage.checkpoints import list_checkpoints, require_whole
+from seqjax.storage import branches, run_folder
+from seqjax.storage.checkpoints import list_checkpoints, pass_over_damaged_records
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks.special_tokens import check_special_tokens, encoder_texts, stored_texts
@@ -31,77 +33,33 @@ from seqjax.tokenizers.loading import TRAINED_KINDS, open_tokenizer, stored_toke
 from seqjax.tokenizers.vocab.checks import require_sound
 from seqjax.tokenizers.vocab.listings import listing_of
 from seqjax.training.datasets import Datasets
+from seqjax.training.inheriting import inherit_config
+from seqjax.training.job import Job
 
-# These may differ from the model that a run starts from. The others fix its weights' meaning.
-_OWN_MODEL_KEYS = (
-    "model.dropout",
-    "model.attention_dropout",
-    "model.activation_dropout",
-    "model.lora_rank",
-    "model.lora_alpha",
-)
-# These describe modules that are initialised afresh if the starting model lacks or differs in them.
-_DECODER_KEYS = ("model.decoder", "model.decoder_layers", "model.coverage", "model.pointer")
-_PART_KEYS = ("model.decoder_layers", "model.pointer", "model.pooling", "model.unit_vectors")
-_FIXED_CONTEXT = (
-    " It has a learned vector for each position.\nTo train on shorter sequences, set batch.length. "
-    "Longer ones need another model."
-)
 _MODEL_METADATA = ("classes",)  # These too fix the meaning of weights.
-TOKENIZER_KEYS = (
-    "data.tokenizer",
-    "data.source_tokenizer",
-    "data.vocab_size",
-    "data.source_vocab_size",
-    "data.min_count",
-    "data.lowercase",
-)
+_LASTING_FIELDS = ("id", "state", "cause", "steps", "best_by", "branch", "schedule")
 # These also apply to raw --valid files.
 _READING = ("encoding", "columns", "source_lang", "target_lang")
-
-
-@dataclass(frozen=True)
-class Job:
-    """A `seqjax train` command."""
-
-    config: Config
-    chosen: frozenset[str]
-    """The keys that the user overrode, which are never replaced without an error."""
-    data: Sequence[str]
-    valid: Sequence[str]
-    folder: files.Path
-    init: str | None
-    profile: bool = False
-    keeps_opt_state: bool = False
-    """Whether `init` is a run whose optimizer state is taken over too."""
-    on_metrics: Callable[[dict[str, Any]], object] | None = None
-    has_own_files: bool = False
-    """Whether each host has written the data to temporary files of its own."""
 
 
 def establish(job: Job) -> Datasets:
     """Writes what the folder lacks, and opens the prepared data."""
     folder = job.folder
-    require_whole(folder)
-    resuming = bool(list_checkpoints(folder))  # Without a checkpoint there is nothing to lose.
-    config, tokenizer = job.config, None
-    inherited: Any = {}
-    if job.init:
-        # A run that resumes has its own copy of all this, and may outlive its starting model.
-        start = Description.read(folder, RUN_FILE) if resuming else open_model(job.init).description
-        config, tokenizer = inherit_config(job, start), start.tokenizer
-        require_sound(
-            listing_of(tokenizer), job.init, config.data.aliases or start.config.data.aliases
-        )
-        inherited = {
-            name: value for name, value in start.metadata.items() if name in _MODEL_METADATA
-        }
-    elif resuming and not learns_tokenizer(config.data):
+    if job.branch and (source := branches.source_of(job.branch, folder)):
+        branches.require_fitting(source, settled_config(job, source.run)[0])
+        branches.copy_trunk(source, folder)
+    pass_over_damaged_records(folder)
+    kept = list_checkpoints(folder)
+    resuming = bool(kept)  # Without a checkpoint there is nothing to lose.
+    job = with_stored_data(job, folder)
+    config, start = settled_config(job, folder if resuming else None)
+    tokenizer = start.tokenizer if start else None
+    if resuming and not (start or learns_tokenizer(config.data)):
         tokenizer = stored_tokenizer(folder)
-    config = _as_prepared(job, config)
-    validate(config)
     if resuming:
-        run_folder.require_same_config(folder, config)
+        is_new_branch = branches.is_at_fork(folder, kept[-1].step)
+        also_free = branches.SCHEDULE_KEYS if is_new_branch else ()
+        run_folder.require_same_config(folder, config, also_free)
 
     train, valid = _prepare_data(job, config, tokenizer)
     owner = job.init
@@ -113,15 +71,20 @@ def establish(job: Job) -> Datasets:
     folders = {"train": [str(p.folder) for p in train], "valid": [str(p.folder) for p in valid]}
 
     datasets = Datasets(folders, config)
-    inputs = datasets.identify() | {"tokenizer": tokenizer.fingerprint}
-    inputs |= {"--init": job.init} if job.init else {}
+    inputs = inputs_of(job, datasets, tokenizer)
     if resuming:
         run_folder.require_same_inputs(folder, inputs)
+    elif job.init:
+        _report_replay(job.init, config, inputs)
     splits = list(datasets.train.values())
     metadata = (
         datasets.metadata()
         | TASKS[config.task].model_metadata(config, tokenizer, splits)
-        | inherited
+        | {
+            name: x
+            for name, x in (start.metadata if start else {}).items()
+            if name in _MODEL_METADATA
+        }
     )
     if not resuming:
         check_special_tokens(
@@ -130,8 +93,65 @@ def establish(job: Job) -> Datasets:
             metadata,
             tokenizer.source or tokenizer,
         )
-    Description(config, tokenizer, metadata).write(folder, RUN_FILE, inputs=inputs)
+    record = run_folder.read_marker(folder / RUN_FILE)
+    # The run's own folders are named relative to it, so that it can be moved.
+    own = {str(folder / name): name for name in ("data", "valid")}
+    places = {
+        role: [next((own[o] for o in own if files.same_place(o, path)), path) for path in paths]
+        for role, paths in folders.items()
+    }
+    fields = {name: record[name] for name in _LASTING_FIELDS if resuming and name in record}
+    Description(config, tokenizer, metadata).write(
+        folder, RUN_FILE, **fields, inputs=inputs, folders=places
+    )
     return datasets
+
+
+def with_stored_data(job: Job, run: files.Path) -> Job:
+    if not job.has_stored_data:
+        return job
+    stored = run_folder.data_folders(run)
+    return dataclasses.replace(job, data=stored["train"], valid=job.valid or stored["valid"])
+
+
+def settled_config(job: Job, resumed: files.Path | None) -> tuple[Config, Description | None]:
+    """The job's config with what its starting model and its prepared data decide, and that model.
+
+    A `resumed` run has its own copy of the model's description, and may outlive the model.
+    """
+    config, start = job.config, None
+    if resumed:
+        job = with_stored_data(job, resumed)
+    if job.init:
+        start = Description.read(resumed, RUN_FILE) if resumed else open_model(job.init).description
+        config = inherit_config(job, start)
+        aliases = config.data.aliases or start.config.data.aliases
+        require_sound(listing_of(start.tokenizer), job.init, aliases)
+    validate(config := _as_prepared(job, config))
+    return config, start
+
+
+def inputs_of(job: Job, datasets: Datasets, tokenizer: Tokenizer) -> dict[str, str]:
+    """What a run must be given again to continue, beside its config."""
+    inputs = datasets.identify() | {"tokenizer": tokenizer.fingerprint}
+    if job.init:  # A hub id stays as it is.
+        is_path = files.exists(files.resolve(job.init))
+        inputs["--init"] = files.canonical(job.init) if is_path else job.init
+    return inputs
+
+
+def _report_replay(init: str, config: Config, inputs: dict[str, str]) -> None:
+    run = run_folder.run_of(init) or files.resolve(init)
+    if not (run.is_dir() and branches.is_started(run)):
+        return
+    theirs = run_folder.read_marker(run / RUN_FILE)["inputs"]
+    is_same = all(theirs.get(k) == line for k, line in inputs.items() if k.startswith("train data"))
+    if is_same and run_folder.read_config(run).seed == config.seed:
+        console.notice(
+            f"{run} was trained on the same data, and --init begins again at its first batch, with "
+            "a new optimizer state. To go on from a checkpoint, give --branch "
+            f"{open_model(init).origin} instead."
+        )
 
 
 def _encoder_texts(job: Job, config: Config, datasets: Datasets) -> Iterator[tuple[str, str]]:
@@ -165,55 +185,6 @@ def _as_prepared(job: Job, config: Config) -> Config:
     )
 
 
-def _require_fitting(job: Job, start: Description) -> None:
-    ours, theirs = TASKS[job.config.task].family, TASKS[start.config.task].family
-    if ours != theirs:
-        raise UserError(
-            f"the task {job.config.task} needs a model of the {ours} kind, but {job.init} is of "
-            f"the {theirs} kind.\n"
-            "Choose another --init, or a preset that suits this one."
-        )
-    if start.config.model.towers and job.config.task not in RETRIEVAL_TASKS:
-        raise UserError(f"{job.init} has towers, which only {start.config.task} can use.")
-    if start.tokenizer.source and job.config.task not in ENCODER_DECODER_TASKS:
-        tasks = " and ".join(ENCODER_DECODER_TASKS)
-        raise UserError(f"{job.init} has two vocabularies, which only {tasks} can use.")
-
-
-def inherit_config(job: Job, start: Description) -> Config:
-    """The job's config with the architecture of the model that it starts from."""
-    _require_fitting(job, start)
-    ours, theirs = values.as_flat(job.config), values.as_flat(start.config)
-    fixed = [key for key in ours if key.startswith("model.") and key not in _OWN_MODEL_KEYS]
-    own_parts = set(job.chosen.intersection(_PART_KEYS))
-    if start.config.task not in DECODER_TASKS:
-        own_parts.update(_DECODER_KEYS)
-    if "model.context" in job.chosen and start.config.model.positions != "learned":
-        own_parts.add("model.context")  # No weight depends on it.
-    if start.metadata.get("pooling_is_open"):
-        own_parts |= {"model.pooling"}
-    changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
-    if conflicting := [key for key in changed if key in job.chosen]:
-        key = conflicting[0]
-        hint = _FIXED_CONTEXT if key == "model.context" else ""
-        raise UserError(
-            f"{key} is {theirs[key]!r} in {job.init}, and cannot become {ours[key]!r}.{hint}"
-        )
-    if overridden := [key for key in TOKENIZER_KEYS if key in job.chosen]:
-        raise UserError(
-            f"{overridden[0]} cannot be set with --init: the tokenizer comes from {job.init}."
-        )
-    if changed:
-        console.notice(f"the architecture and the tokenizer are those of {job.init}.")
-    inherited: dict[str, Any] = {key: theirs[key] for key in changed}
-    if "batch.length" not in job.chosen:
-        # Keep the config's sequence length, if the model's context and batch.tokens allow it.
-        context = inherited.get("model.context", job.config.model.context)
-        length = min(job.config.sequence_length, context, job.config.batch.tokens)
-        inherited["batch.length"] = 0 if length == context else length
-    return values.update(job.config, inherited)
-
-
 def _prepare_data(
     job: Job, config: Config, tokenizer: Tokenizer | None
 ) -> tuple[list[Prepared], list[Prepared]]:
@@ -231,13 +202,29 @@ def _prepare_data(
     if not train:
         raw = request(job.data or _builtin_text(job), **({"valid_fraction": 0} if valid else {}))
         raw = dataclasses.replace(raw, valid=() if valid else job.valid, tokenizer=tokenizer)
-        train = [prepare(raw, job.folder / "data")]
+        train = [_prepare_in_run(raw, job.folder / "data")]
     elif job.valid and not valid:
         raw = dataclasses.replace(
             request(job.valid, valid_fraction=0), tokenizer=train[0].tokenizer, to_score=True
         )
-        valid = [prepare(raw, job.folder / "valid")]
+        valid = [_prepare_in_run(raw, job.folder / "valid")]
     return train, valid
+
+
+def _prepare_in_run(request: Request, folder: files.Path) -> Prepared:
+    try:
+        return prepare(request, folder)
+    except DifferentData as error:
+        run = folder.parent
+        flags = "--data and --valid" if request.valid else f"--{folder.name}"
+        remedy = "Choose another --out."
+        if list_checkpoints(run):
+            remedy = (
+                f"To continue the run on the text that it began with, give --{folder.name} "
+                f"{folder} in place of your {flags}. To train its weights on the new text, choose "
+                f"another --out and add --init {run}."
+            )
+        raise UserError(f"{error.difference}{remedy}") from None
 
 
 def _require_settings_hold(job: Job, prepared: Prepared) -> None:

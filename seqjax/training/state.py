@@ -14,6 +14,7 @@ from seqjax.config.schema import Config
 from seqjax.config.validation import divisors
 from seqjax.errors import UserError
 from seqjax.parallel.mesh import replicated, shardings, with_shardings
+from seqjax.storage.checkpointing import restore
 from seqjax.storage.checkpoints import Checkpoint
 from seqjax.tasks.base import Params, Task
 from seqjax.tasks.frozen import FROZEN, without_frozen
@@ -100,5 +101,5 @@ def new_state(
 
 
 def restored(checkpoint: Checkpoint, abstract: State) -> State:
-    params = checkpoint.restore("params", abstract.params)
-    return State(params, checkpoint.restore("optimizer", abstract.opt_state))
+    parts = restore(checkpoint, {"params": abstract.params, "optimizer": abstract.opt_state})
+    return State(parts["params"], parts["optimizer"])

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from seqjax.config.schema import TrainConfig
 from seqjax.data.batching.loader import DeviceBatch, abstract_batch
 from seqjax.data.batching.plans import Batches, Shape
 from seqjax.errors import UserError
@@ -19,8 +18,8 @@ from seqjax.parallel.devices import memory_bytes
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import replicated, shard_count
 from seqjax.tasks.base import Task
-from seqjax.training.fitting import micro_batches
 from seqjax.training.optimization.optimizers import build_optimizer
+from seqjax.training.sizing.fitting import micro_batches
 from seqjax.training.state import State, abstract_state
 from seqjax.training.step import StepInputs, StepMetrics, build_step, jit_step
 
@@ -47,8 +46,10 @@ class Trainer:
         self._programs: dict[Any, Any] = {}
 
     @property
-    def steps(self) -> int:
-        return total_steps(self.task.config.train, self.batches.plan.epoch_steps)
+    def state_bytes(self) -> int:
+        """Of the parameters and the optimizer state, on one device."""
+        leaves = jax.tree.leaves(self.abstract)
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
     def abstract_arguments(self, shape: Shape) -> tuple[State, Any, StepInputs]:
         step_inputs = (
@@ -79,9 +80,7 @@ class Trainer:
 
         It refuses a step that cannot fit: on a CPU, the system would kill it without a word.
         """
-        leaves = jax.tree.leaves(self.abstract)
-        state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-        if shortage := self._shortage(state):
+        if shortage := self._shortage(self.state_bytes):
             raise UserError(
                 f"out of device memory for the parameters and the optimizer state: {shortage}.\n"
                 "Try --config.mesh.fsdp=-1 on several devices, or a smaller model."
@@ -120,7 +119,7 @@ class Trainer:
 
         The buffers of `state` are donated.
         """
-        values = (self.task.config.seed, step, learning_rate)
+        values = (self.task.config.seed, step, math.inf if learning_rate > 3e38 else learning_rate)
         step_inputs = StepInputs(
             *(kind(value) for kind, value in zip(_STEP_INPUT_TYPES, values, strict=True))
         )
@@ -146,10 +145,6 @@ class Trainer:
         else:
             remedy = f"batch.accumulate is down to one sequence per device. Try {others}."
         return OutOfMemory(f"out of device memory: {detail}.\n{remedy}")
-
-
-def total_steps(train: TrainConfig, epoch_steps: float) -> int:
-    return train.steps or max(math.ceil(train.epochs * epoch_steps), train.min_steps)
 
 
 def program_bytes(program: Any) -> int:

@@ -20,9 +20,11 @@ from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
 from seqjax.tasks.base import Task
 from seqjax.tokenizers.loading import TRAINED_KINDS, open_tokenizer
+from seqjax.training.control.length import total_steps
 from seqjax.training.datasets import Datasets
-from seqjax.training.setup import Job, establish, inherit_config
-from seqjax.training.trainer import total_steps
+from seqjax.training.inheriting import inherit_config
+from seqjax.training.job import Job
+from seqjax.training.setup import establish
 
 _TYPICAL_CHARACTERS = 256
 
@@ -76,7 +78,7 @@ def global_batches(
         config = workload.config
         task = TASKS[config.task](config, workload.vocab_size, workload.metadata, Kernels())
         batches = workload.batches(task)
-        for step in range(start, total_steps(config.train, batches.plan.epoch_steps)):
+        for step in range(start, total_steps(config.train, batches.plan)):
             items, shape = batches.plan[step]
             yield {
                 name: np.pad(

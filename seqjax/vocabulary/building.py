@@ -12,6 +12,7 @@ from seqjax.data.readers.parallel_text import expand
 from seqjax.data.readers.sources import Skipped
 from seqjax.data.records import Record
 from seqjax.errors import UserError
+from seqjax.storage.overwriting import require_free
 from seqjax.tokenizers import words
 from seqjax.tokenizers.vocab import class_files
 from seqjax.tokenizers.vocab.listings import as_text
@@ -67,6 +68,7 @@ def _with_classes(stats: CorpusStatistics, data: DataConfig, classes: int) -> di
 def write_new(contents: dict[files.Path, bytes]) -> None:
     """Writes the files, but never over a different vocabulary, since a model may depend on it."""
     for path, content in contents.items():
+        require_free("--out", os.fspath(path), {})
         if path.exists() and path.read_bytes() != content:
             raise UserError(f"{path} exists, with other contents. Choose another place.")
     for path, content in contents.items():

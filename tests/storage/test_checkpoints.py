@@ -11,7 +11,7 @@ from seqjax import files
 from seqjax.errors import UserError
 from seqjax.storage.checkpoints import CheckpointWriter, Progress, best_or_latest, list_checkpoints
 from seqjax.storage.metrics_log import MetricsLog
-from seqjax.training.validation import ValidationPolicy
+from seqjax.training.control.validation import ValidationPolicy
 from tests.launch.bench import full_disk
 from tests.support import TINY, assert_same_run, kept_steps, logged, make_task
 

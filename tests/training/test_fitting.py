@@ -5,8 +5,8 @@ from seqjax.config.loading import load_config
 from seqjax.hardware.chips import parse_machine
 from seqjax.inference.budget import tokens_per_device
 from seqjax.ops.kernels import Kernels
-from seqjax.training import fitting, run, trainer
-from seqjax.training.estimates import Layout, StepEstimate
+from seqjax.training.sizing import fitting, run, trainer
+from seqjax.training.sizing.estimates import Layout, StepEstimate
 from tests.support import TINY, logged, make_task
 
 OPEN = {"batch.device_tokens": 0, "performance.remat": "auto", "performance.loss_chunk": 0}

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from seqjax.parallel import hosts
-from seqjax.training import stopping
+from seqjax.training.control import stopping
 
 
 class Board:

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from seqjax.training.validation import ValidationPolicy, Verdict
+from seqjax.training.control.validation import ValidationPolicy, Verdict
 from tests.support import make_task
 
 

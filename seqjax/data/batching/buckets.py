@@ -64,9 +64,10 @@ class BucketPlan:
             for first in range(0, len(group), shape.sequences)
         ]
         self.epoch_steps = len(self._batches)
-        self.padding_share = 1 - lengths.sum() / (self.epoch_steps * budget)
+        self.tokens_per_step = float(lengths.sum() / self.epoch_steps)
+        self.padding_share = 1 - self.tokens_per_step / budget
         """The share of the token budget that is padding."""
-        self._epoch = functools.lru_cache(maxsize=1)(self._draw_epoch)
+        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
 
     def __getitem__(self, step: int) -> Selection:
         epoch, index = divmod(step, self.epoch_steps)

@@ -1,13 +1,15 @@
 """The grain pipeline: from a plan to batches on the devices."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import grain
 import jax
 import numpy as np
 
 from seqjax.data.batching.plans import Batch, Batches, Selection, Shape
+from seqjax.data.batching.read_ahead import reading_ahead
+from seqjax.data.shards import Read
 from seqjax.parallel.layout import BatchLayout
 
 DeviceBatch = dict[str, jax.Array]
@@ -45,7 +47,13 @@ def abstract_batch(
 def load(batches: Batches, steps: range, layout: BatchLayout) -> Iterator[Iterator[DeviceBatch]]:
     """The batches of `steps`, read and copied to the devices in the background."""
 
+    def host_reads(step: int) -> Iterable[Read]:
+        items, shape = batches.plan[step]
+        numbers = layout.local_sequences(shape.sequences)
+        return batches.reads(items[numbers[numbers < len(items)]])
+
     def device_batch(step: int) -> DeviceBatch:
+        reach(step)
         selection = batches.plan[step]
         whole = layout.cut(selection.shape.sequences)
         return {
@@ -62,5 +70,9 @@ def load(batches: Batches, steps: range, layout: BatchLayout) -> Iterator[Iterat
     prefetched = grain.experimental.ThreadPrefetchIterDataset(
         dataset, prefetch_buffer_size=_PREFETCH
     )
-    with contextlib.closing(iter(prefetched)) as iterator:
+    sequences = max((shape.sequences for shape in batches.plan.shapes), default=1)
+    with (
+        reading_ahead(host_reads, steps, sequences) as reach,
+        contextlib.closing(iter(prefetched)) as iterator,
+    ):
         yield iterator

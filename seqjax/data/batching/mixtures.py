@@ -1,12 +1,13 @@
 """Several data sets in one stream of batches, each with a fixed share."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import grain
 import numpy as np
 
 from seqjax.data.batching.plans import Batch, Batches, Plan, Selection, Shape
+from seqjax.data.shards import Read
 
 _ENDLESS = 2**48
 
@@ -22,7 +23,11 @@ def mix(datasets: Sequence[Batches], weights: Sequence[float]) -> Batches:
             name: np.concatenate([p[name] for p in pieces])[back_in_order] for name in pieces[0]
         }
 
-    return Batches(_MixedPlan([dataset.plan for dataset in datasets], weights), fill)
+    def reads(items: np.ndarray) -> Iterator[Read]:
+        for number, dataset in enumerate(datasets):
+            yield from dataset.reads(items[items[:, 0] == number, 1:])
+
+    return Batches(_MixedPlan([dataset.plan for dataset in datasets], weights), fill, reads)
 
 
 class _MixedPlan:
@@ -34,9 +39,11 @@ class _MixedPlan:
     """
 
     def __init__(self, plans: Sequence[Plan], weights: Sequence[float]):
-        self._batch = functools.lru_cache(2 * len(plans))(lambda source, step: plans[source][step])
+        self._batch = functools.lru_cache(4 * len(plans))(lambda source, step: plans[source][step])
         self.shapes = sorted({shape for plan in plans for shape in plan.shapes})
         self.epoch_steps = sum(plan.epoch_steps for plan in plans)
+        sizes = [plan.tokens_per_step for plan in plans]
+        self.tokens_per_step = float(np.average(sizes, weights=weights))
         self.always_full = len(self.shapes) == 1 and all(plan.always_full for plan in plans)
         counters = [
             grain.MapDataset.range(_ENDLESS).map(lambda count, source=source: (source, count))

@@ -1,12 +1,14 @@
 """Batch plans: which examples make up step n. A plan knows nothing of hosts or devices."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from grain.experimental import index_shuffle
+
+from seqjax.data.shards import Read
 
 Batch = dict[str, np.ndarray]
 
@@ -46,6 +48,10 @@ class Plan(Protocol):
         """Batches in one pass over the data."""
 
     @property
+    def tokens_per_step(self) -> float:
+        """The mean number of tokens in a batch, without padding."""
+
+    @property
     def always_full(self) -> bool:
         """Whether every batch has an item for each of its sequences."""
 
@@ -60,6 +66,8 @@ class Batches:
 
     An all-zero sequence is padding.
     """
+    reads: Callable[[np.ndarray], Iterable[Read]] = lambda items: ()
+    """What `fill` reads for those items, so that remote data can be fetched ahead."""
 
 
 def epoch_rng(seed: int, epoch: int) -> np.random.RandomState:
@@ -85,7 +93,8 @@ class WindowPlan:
         self._windows = -(-tokens // shape.length)
         self.shapes = [shape]
         self.epoch_steps = self._windows / shape.sequences
-        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
+        self.tokens_per_step = shape.sequences * min(shape.length, tokens)
+        self._epoch = functools.lru_cache(maxsize=4)(self._draw_epoch)
 
     def __getitem__(self, step: int) -> Selection:
         first = step * self._shape.sequences
@@ -124,6 +133,7 @@ class SinglePass:
         ]
         self.shapes = sorted({batch.shape for batch in self._batches})
         self.epoch_steps = len(self._batches)
+        self.tokens_per_step = max((shape.tokens for shape in self.shapes), default=0)
 
     def __getitem__(self, step: int) -> Selection:
         return self._batches[step]

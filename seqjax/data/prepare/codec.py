@@ -10,7 +10,7 @@ from seqjax.config.schema import DataConfig
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
 from seqjax.data.prepare.learning import make_tokenizer
 from seqjax.data.readers.corpora import Located
-from seqjax.data.readers.sources import Skipped
+from seqjax.data.readers.sources import Skipped, Source, open_sources
 from seqjax.data.readers.tables import Columns
 from seqjax.data.records import Metadata, Record
 from seqjax.tokenizers.base import Tokenizer
@@ -59,3 +59,16 @@ class Codec(abc.ABC):
         self, records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata
     ) -> dict[str, list[np.ndarray]]:
         """For each column, one array per record."""
+
+
+class FileCodec(Codec):
+    """A codec that reads each file by itself, so that files can be read in parallel."""
+
+    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+        for source in open_sources(paths, skipped):
+            yield from self.read_source(source, data, skipped)
+
+    @abc.abstractmethod
+    def read_source(
+        self, source: Source, data: DataConfig, skipped: Skipped
+    ) -> Iterator[Record]: ...

@@ -5,8 +5,10 @@ import hashlib
 import heapq
 import json
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from seqjax import console
 from seqjax.data.records import PAIR, TEXT, Record
@@ -28,10 +30,13 @@ class LabelCount:
 class CorpusStatistics:
     """Sizes, a digest and a seeded sample of a stream of records."""
 
-    def __init__(self, records: Iterable[Record], seed: int, kinds: Collection[str] = ()):
+    def __init__(
+        self, records: Iterable[Record], seed: int, kinds: Collection[str] = (), version: int = 2
+    ):
         """`kinds` are the kinds of tokenizer to train.
 
-        "word" and "char" need more than a sample.
+        "word" and "char" need more than a sample. `version` is the format version whose digest is
+        wanted: that of version 1 cannot be computed in parallel.
         """
         self.documents = self.characters = self.longest = 0
         self.names: set[str] = set()
@@ -42,25 +47,24 @@ class CorpusStatistics:
         """Word counts for each text field, such as "source" or "target"."""
         self.labels: dict[str, dict[str, LabelCount]] = {}
         """For each label column, how often each value occurs and where it first does."""
-        digest, draw = hashlib.sha256(), random.Random(seed).random
+        self._digest, self._document_size = hashlib.sha256(), 0
+        draw = random.Random(seed).random
         # A min-heap of the records that drew the highest random numbers so far.
         reservoir: list[tuple[float, int, Record]] = []
         sampled = document_size = 0
 
-        with console.progress("reading", total=None) as show:
+        with console.progress(
+            "reading", total=None, shown=not isinstance(records, Sequence)
+        ) as show:
             for number, record in enumerate(records):
+                self._digest.update(_as_bytes(record) if version == 1 else record_digest(record))
                 for name, text in zip(record.names, record.texts, strict=True):
-                    digest.update(f"{name} {len(text)} {record.ends} ".encode())
-                    digest.update(_utf8(text, record.where))
                     if "word" in kinds:
                         self.words[name].update(split_words(text))
                     if "char" in kinds:
                         # A chat's roles become text too, in the form "role: text".
                         self.alphabet.update(text, "" if name in TEXT + PAIR else f"{name}: \n")
                 if record.labels:
-                    digest.update(
-                        _utf8(json.dumps(record.labels, ensure_ascii=False), record.where)
-                    )
                     self._count_labels(record)
                 size = record.size
                 document_size = size if record.starts else document_size + size
@@ -76,8 +80,18 @@ class CorpusStatistics:
                 if number % 256 == 0:
                     show(0, f"{console.abbreviate(self.characters)} characters")
 
-        self.digest = digest.hexdigest()[:16]
         self.sample = [record for _, _, record in sorted(reservoir)]
+
+    def add_documents(self, sizes: np.ndarray, ends: np.ndarray, digests: np.ndarray) -> None:
+        """Counts records of plain text that a worker has read. They add nothing to the sample."""
+        totals = self._document_size + np.cumsum(sizes)
+        bounds = np.concatenate([[0], totals[ends], totals[-1:]])
+        self._document_size = int(bounds[-1] - bounds[-2])
+        self.longest = max(self.longest, int(np.diff(bounds).max()))
+        self.documents += int(ends.sum())
+        self.characters += int(sizes.sum())
+        self.names.update(TEXT)
+        self._digest.update(digests.tobytes())
 
     def _count_labels(self, record: Record) -> None:
         for name, values in record.labels:
@@ -86,7 +100,20 @@ class CorpusStatistics:
                 seen.setdefault(value, LabelCount(record.where)).count += 1
 
     def summary(self) -> dict[str, int | str]:
-        return {"documents": self.documents, "characters": self.characters, "digest": self.digest}
+        digest = self._digest.hexdigest()[:16]
+        return {"documents": self.documents, "characters": self.characters, "digest": digest}
+
+
+def record_digest(record: Record) -> bytes:
+    return hashlib.sha256(_as_bytes(record)).digest()[:8]
+
+
+def _as_bytes(record: Record) -> bytes:
+    named = zip(record.names, record.texts, strict=True)
+    parts = [part for name, text in named for part in (f"{name} {len(text)} {record.ends} ", text)]
+    if record.labels:
+        parts.append(json.dumps(record.labels, ensure_ascii=False))
+    return _utf8("".join(parts), record.where)
 
 
 def _utf8(text: str, where: str) -> bytes:

@@ -1,67 +1,103 @@
-"""The second pass over raw files: records are encoded on all cores and written to shards."""
+"""Encoding records, and writing them to shards."""
 
 import collections
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from seqjax import console, files
+import numpy as np
+
+from seqjax import checksums, console, files
+from seqjax.data import workers
 from seqjax.data.prepare.codec import Codec
 from seqjax.data.prepared import JOURNAL, TOKEN_COLUMNS
-from seqjax.data.records import Record
-from seqjax.data.shards import Packed, ShardWriter, pack
-from seqjax.tokenizers.base import Tokenizer
+from seqjax.data.records import Metadata, Record
+from seqjax.data.shards import Encoded, ShardWriter, pack
+from seqjax.tokenizers.base import Tokenizer, cores
 
 _GROUP_CHARACTERS = 1 << 20
 _GROUP_RECORDS = 1 << 15  # A very short record takes far more memory than its text does.
-# Each group is encoded on all cores. A second one keeps them busy while Python packs the first.
-_GROUPS_IN_FLIGHT = 2
-
-Group = tuple[str, list[Record]]
-Encoded = dict[str, Packed]
 
 
-def write_shards(
+def encoding_threads() -> int:
+    """Each group is encoded on all cores. A second keeps them busy while Python packs the first."""
+    return min(cores(), 2)
+
+
+def encode(
+    records: Sequence[Record], codec: Codec, tokenizer: Tokenizer, metadata: Metadata
+) -> Encoded:
+    columns, limits = codec.encode(records, tokenizer, metadata), codec.limits(tokenizer, metadata)
+    return Encoded(
+        np.array([record.size for record in records]),
+        np.array([record.ends for record in records]),
+        {name: pack(name, columns[name], records, limit) for name, limit in limits.items()},
+    )
+
+
+def groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """As many records as are encoded at once."""
+    return (group for _, group in _groups((("", record) for record in records), {"": 0}))
+
+
+def finished_records(journal: dict[str, Any]) -> dict[str, int]:
+    """For each split, how many records its finished shards hold."""
+    splits = journal["splits"].items()
+    return {name: sum(shard["pieces"] for shard in shards) for name, shards in splits}
+
+
+def encode_splits(
     records: Iterable[tuple[str, Record]],
-    folder: files.Path,
     journal: dict[str, Any],
     codec: Codec,
     tokenizer: Tokenizer,
+) -> Iterator[tuple[str, Encoded]]:
+    """Encodes the records that are in none of the journal's shards yet."""
+
+    def encode_group(item: tuple[str, list[Record]]) -> tuple[str, Encoded]:
+        return item[0], encode(item[1], codec, tokenizer, journal["facts"])
+
+    found = _groups(records, finished_records(journal))
+    return workers.in_threads(encode_group, found, encoding_threads())
+
+
+def write_shards(
+    chunks: Iterable[tuple[str, Encoded]],
+    folder: files.Path,
+    journal: dict[str, Any],
+    tokenizer: Tokenizer,
+    title: str,
 ) -> None:
-    """Writes the shards that `journal` does not list yet, and records each one in it."""
-    splits, limits = journal["splits"], journal["limits"]
-    shard_size = journal["settings"]["shard_characters"]
+    """Adds the chunks of each split to its shards, and records each new shard in `journal`."""
+    splits, shard_size = journal["splits"], journal["settings"]["shard_characters"]
     writers = {name: ShardWriter(folder, name, shards) for name, shards in splits.items()}
-    finished = {name: sum(shard["pieces"] for shard in shards) for name, shards in splits.items()}
+    cutters = {name: _Cutter(shard_size) for name in splits}
     done = before = sum(shard["characters"] for shards in splits.values() for shard in shards)
     total = sum(given["characters"] for given in journal["inputs"].values())
 
-    def encode(group: list[Record]) -> Encoded:
-        columns = codec.encode(group, tokenizer, journal["facts"])
-        return {name: pack(name, columns[name], group, limit) for name, limit in limits.items()}
-
     def finish_shard(writer: ShardWriter) -> None:
         writer.finish_shard()
-        files.write_json(folder / JOURNAL, journal)
+        checksums.write_sealed(folder / JOURNAL, journal)
 
-    groups = _groups(records, finished, min(_GROUP_CHARACTERS, shard_size))
     started = time.monotonic()
     unknown = tokens = 0
     column_tokenizers = dict(
         zip(TOKEN_COLUMNS, (tokenizer.source or tokenizer, tokenizer), strict=True)
     )
-    with console.progress("tokenizing", total) as show:
-        for (split, group), columns in _in_background(encode, groups):
-            writers[split].add(group, columns)
+    with console.progress(title, total) as show:
+        for split, chunk in chunks:
             for name, column_tokenizer in column_tokenizers.items():
-                if name in columns and column_tokenizer.unknown_id is not None:
-                    ids = columns[name].values
-                    unknown += (ids == column_tokenizer.unknown_id).sum()
+                if name in chunk.columns and column_tokenizer.unknown_id is not None:
+                    ids = chunk.columns[name].values
+                    unknown += int(np.count_nonzero(ids == column_tokenizer.unknown_id))
                     tokens += len(ids)
-            if writers[split].characters >= shard_size:
+            first = 0
+            for stop in cutters[split].shard_ends(chunk.sizes):
+                writers[split].add(chunk.between(first, stop))
                 finish_shard(writers[split])
-            done += sum(record.size for record in group)
+                first = stop
+            writers[split].add(chunk.between(first, len(chunk.sizes)))
+            done += int(chunk.sizes.sum())
             speed = (done - before) / (time.monotonic() - started)
             left = console.duration((total - done) / max(speed, 1))
             show(done, f"{console.abbreviate(speed)} characters/s, {left} left")
@@ -75,40 +111,47 @@ def write_shards(
         )
 
 
-def _groups(
-    records: Iterable[tuple[str, Record]], to_skip: dict[str, int], size: int
-) -> Iterator[Group]:
-    """Groups the records of each split, after leaving out the first `to_skip` of them.
+class _Cutter:
+    """Finds where a split's shards end, from the sizes of its records alone.
 
-    A shard is made of whole groups, so a resumed run cuts its shards at the same places.
+    A shard is made of whole groups, as they would be formed by reading the split from its start.
+    So the shards do not depend on how workers divided the input, or on where a run resumed.
     """
-    groups: dict[str, list[Record]] = collections.defaultdict(list)
+
+    def __init__(self, shard_size: int):
+        self._shard_size, self._group_size = shard_size, min(_GROUP_CHARACTERS, shard_size)
+        self._in_shard = self._in_group = self._group_records = 0
+
+    def shard_ends(self, sizes: np.ndarray) -> Iterator[int]:
+        """For each shard that ends among these next records, how many of them come before."""
+        totals, first = np.concatenate([[0], np.cumsum(sizes)]), 0
+        while True:
+            full = int(np.searchsorted(totals, totals[first] + self._group_size - self._in_group))
+            stop = min(full, first + _GROUP_RECORDS - self._group_records)
+            if stop > len(sizes):
+                self._in_group += totals[-1] - totals[first]
+                self._group_records += len(sizes) - first
+                return
+            self._in_shard += self._in_group + totals[stop] - totals[first]
+            self._in_group, self._group_records, first = 0, 0, stop
+            if self._in_shard >= self._shard_size:
+                self._in_shard = 0
+                yield stop
+
+
+def _groups(
+    records: Iterable[tuple[str, Record]], to_skip: dict[str, int]
+) -> Iterator[tuple[str, list[Record]]]:
+    """Groups the records of each split, after leaving out the first `to_skip` of them."""
+    found: dict[str, list[Record]] = collections.defaultdict(list)
     sizes: collections.Counter[str] = collections.Counter()
     for split, record in records:
         if to_skip[split]:
             to_skip[split] -= 1
             continue
-        groups[split].append(record)
+        found[split].append(record)
         sizes[split] += record.size
-        if sizes[split] >= size or len(groups[split]) >= _GROUP_RECORDS:
+        if sizes[split] >= _GROUP_CHARACTERS or len(found[split]) >= _GROUP_RECORDS:
             sizes[split] = 0
-            yield split, groups.pop(split)
-    yield from groups.items()
-
-
-def _in_background(
-    encode: Callable[[list[Record]], Encoded], groups: Iterable[Group]
-) -> Iterator[tuple[Group, Encoded]]:
-    """Encodes groups on threads and yields them in order.
-
-    Unlike Executor.map, it does not read the whole input ahead.
-    """
-    pending: collections.deque[tuple[Group, Future[Encoded]]] = collections.deque()
-    with ThreadPoolExecutor(_GROUPS_IN_FLIGHT) as pool:
-        for group in groups:
-            pending.append((group, pool.submit(encode, group[1])))
-            if len(pending) > _GROUPS_IN_FLIGHT:
-                oldest, future = pending.popleft()
-                yield oldest, future.result()
-        for group, future in pending:
-            yield group, future.result()
+            yield split, found.pop(split)
+    yield from found.items()

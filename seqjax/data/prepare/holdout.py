@@ -4,33 +4,50 @@ import bisect
 import random
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from seqjax import console
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
 from seqjax.data.records import TEXT, Record
+from seqjax.data.shards import Encoded
 
 _USUAL_SHARE = 0.05
 _MOST_CHARACTERS = 20_000_000  # On OpenWebText this is 0.05%, the share that nanoGPT holds out.
 _FEWEST_CHARACTERS = 1000
 
 
-def hold_out(
-    records: Iterable[Record], stats: CorpusStatistics, share: float, seed: int
-) -> Iterator[tuple[str, Record]]:
-    """Yields each record with its split, "train" or "valid".
+class HoldOut:
+    def __init__(self, stats: CorpusStatistics, share: float, seed: int):
+        """A negative `share` asks for the default: 5% of the text, up to 20 million characters."""
+        if share < 0:
+            share = min(_USUAL_SHARE, _MOST_CHARACTERS / stats.characters)
+            if stats.characters < _FEWEST_CHARACTERS:
+                console.notice("the text is too short to hold any out. Give --valid to validate.")
+                share = 0
+        self._share, self._characters = share, stats.characters
+        self._rng = random.Random(f"validation {seed}")
+        few_or_long = stats.documents * share < 1 or stats.longest > stats.characters / 10
+        self.documents: list[int] | None = None
+        """The sorted numbers of the held-out documents, or None if passages are held out."""
+        if not (share and few_or_long and stats.names == set(TEXT) and not stats.labels):
+            count = min(max(1, round(stats.documents * share)), stats.documents - 1) if share else 0
+            self.documents = sorted(self._rng.sample(range(stats.documents), count))
 
-    A negative `share` asks for the default: 5% of the text, up to 20 million characters.
-    """
-    if share < 0:
-        share = min(_USUAL_SHARE, _MOST_CHARACTERS / stats.characters)
-        if stats.characters < _FEWEST_CHARACTERS:
-            console.notice("the text is too short to hold any out. Give --valid to validate.")
-            share = 0
-    rng = random.Random(f"validation {seed}")
-    few_or_long = stats.documents * share < 1 or stats.longest > stats.characters / 10
-    if share and few_or_long and stats.names == set(TEXT) and not stats.labels:
-        return _stretches(records, stats.characters, share, rng)
-    count = min(max(1, round(stats.documents * share)), stats.documents - 1) if share else 0
-    return _documents(records, set(rng.sample(range(stats.documents), count)))
+    def split(self, records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
+        """Yields each record with its split, "train" or "valid"."""
+        if self.documents is None:
+            return _stretches(records, self._characters, self._share, self._rng)
+        return _documents(records, set(self.documents))
+
+    def split_encoded(self, chunks: Iterable[Encoded]) -> Iterator[tuple[str, Encoded]]:
+        """The same for records that are encoded already. It needs whole `documents`."""
+        chosen, before = np.array([*(self.documents or ()), np.iinfo(np.int64).max]), 0
+        for chunk in chunks:
+            numbers = before + np.cumsum(chunk.ends) - chunk.ends
+            is_held = chosen[np.searchsorted(chosen, numbers)] == numbers
+            before += int(chunk.ends.sum())
+            yield "train", chunk.where(~is_held)
+            yield "valid", chunk.where(is_held)
 
 
 def _documents(records: Iterable[Record], chosen: set[int]) -> Iterator[tuple[str, Record]]:

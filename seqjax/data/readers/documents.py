@@ -17,12 +17,16 @@ _FIELDS = (*TEXT, *PAIR, "messages")
 
 def read_documents(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
     for source in open_sources(paths, skipped):
-        with reading(source.name):
-            for record in _read(source, data, skipped):
-                if record.starts and record.ends and not any(map(str.strip, record.texts)):
-                    skipped.add("empty documents", record.where)
-                else:
-                    yield record
+        yield from documents_in(source, data, skipped)
+
+
+def documents_in(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+    with reading(source.name):
+        for record in _read(source, data, skipped):
+            if record.starts and record.ends and not any(map(str.strip, record.texts)):
+                skipped.add("empty documents", record.where)
+            else:
+                yield record
 
 
 def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:

@@ -17,9 +17,9 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from seqjax import console, files
 from seqjax.data.readers import limits
@@ -72,6 +72,16 @@ class Source:
     named: bool
     """Whether the user named this file itself, rather than a folder or archive that holds it."""
     on_disk: bool
+    depth: int = 0
+    """For a member of an archive, the layers of archives and compression around it."""
+
+
+class Identity(NamedTuple):
+    """It changes when a file is touched."""
+
+    path: str
+    size: int
+    modified: int
 
 
 class Skipped:
@@ -85,6 +95,19 @@ class Skipped:
         self.counts[what] += 1
         self._first.setdefault(what, where)
 
+    def merge(self, later: "Skipped") -> None:
+        self.counts.update(later.counts)
+        self._first = later._first | self._first
+
+    def as_json(self) -> list[Any]:
+        return [self.counts, self._first]
+
+    @classmethod
+    def from_json(cls, value: list[Any]) -> Self:
+        skipped = cls()
+        skipped.counts, skipped._first = collections.Counter(value[0]), value[1]
+        return skipped
+
     def lines(self) -> list[str]:
         return [f"{what} ({n:,}; first: {self._first[what]})" for what, n in self.counts.items()]
 
@@ -96,9 +119,19 @@ class Skipped:
 def open_sources(paths: Sequence[str], skipped: Skipped) -> Iterator[Source]:
     """Every file under `paths`, in sorted or archive order. Read each before taking the next."""
     for path, named in list_files(paths, skipped):
-        with reading(path), open(path, "rb") as stream:
-            source = Source(path, _suffix(path), stream, named=named, on_disk=True)
-            yield from _unwrap(source, skipped, _Meter(source), depth=0)
+        yield from open_file(path, named, skipped)
+
+
+def open_file(path: str, named: bool, skipped: Skipped) -> Iterator[Source]:
+    with open_outer(path, named) as (source, meter):
+        yield from unwrap(source, skipped, meter, depth=0)
+
+
+@contextlib.contextmanager
+def open_outer(path: str, named: bool = True) -> Iterator[tuple[Source, "Meter"]]:
+    """The file as it is stored, and the meter for unpacking it."""
+    with reading(path), open(path, "rb") as stream:
+        yield Source(path, _suffix(path), stream, named=named, on_disk=True), Meter(path, stream)
 
 
 def list_files(paths: Sequence[str], skipped: Skipped) -> Iterator[tuple[str, bool]]:
@@ -125,10 +158,14 @@ def signature(paths: Sequence[str]) -> str:
     """
     digest = hashlib.sha256()
     for path, _ in list_files(paths, Skipped()):
-        with reading(path):
-            status = os.stat(path)
-        digest.update(ascii((os.path.abspath(path), status.st_size, status.st_mtime_ns)).encode())
+        digest.update(ascii(tuple(identity(path))).encode())
     return digest.hexdigest()[:16]
+
+
+def identity(path: str) -> Identity:
+    with reading(path):
+        status = os.stat(path)
+    return Identity(os.path.abspath(path), status.st_size, status.st_mtime_ns)
 
 
 @contextlib.contextmanager
@@ -139,8 +176,8 @@ def reading(name: str) -> Iterator[None]:
     except (PermissionError, FileNotFoundError) as error:
         raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
     except _DAMAGE as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            # The disk filled up with the temporary copy that `seekable` makes. The file is fine.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            # The disk filled up with a temporary copy, such as `seekable` makes. The file is fine.
             raise
         raise UserError(
             f"{name} is damaged, cut short or misnamed: {error}.\nFetch or pack it again."
@@ -202,24 +239,32 @@ def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]
             yield from _walk(path, skipped, above | {resolved})
 
 
-class _Meter:
+class Meter:
     """Enforces the limit on how far one file on disk may expand.
 
     It compares the bytes unpacked, over all layers and members, with the bytes read from the file
     so far.
     """
 
-    def __init__(self, source: Source):
-        self._source, self._packed, self._unpacked = source, 0, 0
+    def __init__(self, name: str, file: IO[bytes] | None):
+        self.name, self._file, self.packed, self.unpacked = name, file, 0, 0
 
     def add(self, size: int) -> None:
-        self._unpacked += size
-        self._packed = max(self._packed, self._source.stream.tell())  # A zip is read out of order.
-        limits.check_expansion(self._source.name, self._packed, self._unpacked)
+        self.unpacked += size
+        if self._file:
+            self.packed = max(self.packed, self._file.tell())  # A zip is read out of order.
+        limits.check_expansion(self.name, self.packed, self.unpacked)
+
+    def detached(self) -> "Meter":
+        """A copy that goes on counting in another process."""
+        self.add(0)
+        copy = Meter(self.name, None)
+        copy.packed, copy.unpacked = self.packed, self.unpacked
+        return copy
 
 
 class _Metered(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], meter: _Meter):
+    def __init__(self, stream: IO[bytes], meter: Meter):
         self._stream, self._meter = stream, meter
 
     def readable(self) -> bool:
@@ -232,7 +277,10 @@ class _Metered(io.RawIOBase):
         return len(data)
 
 
-def _unwrap(source: Source, skipped: Skipped, meter: _Meter, depth: int) -> Iterator[Source]:
+def unwrap(
+    source: Source, skipped: Skipped, meter: Meter, depth: int, open_members: bool = True
+) -> Generator[Source, None, None]:
+    """The files within. Without `open_members`, those of the first archive stay as they are."""
     if depth > limits.ARCHIVE_DEPTH:
         raise UserError(
             f"{source.name} lies under more than {limits.ARCHIVE_DEPTH} layers of archives and "
@@ -251,7 +299,7 @@ def _unwrap(source: Source, skipped: Skipped, meter: _Meter, depth: int) -> Iter
                 named=source.named,
                 on_disk=False,
             )
-            yield from _unwrap(inner, skipped, meter, depth + 1)
+            yield from unwrap(inner, skipped, meter, depth + 1, open_members)
     elif list_members := {".tar": _tar_members, ".zip": _zip_members}.get(source.suffix):
         with reading(source.name):
             for member, data in list_members(source, meter):
@@ -259,8 +307,10 @@ def _unwrap(source: Source, skipped: Skipped, meter: _Meter, depth: int) -> Iter
                 if data is None:
                     skipped.add("links in archives", name)
                 elif not is_litter(member):
-                    inner = Source(name, _suffix(member), data, named=False, on_disk=False)
-                    yield from _unwrap(inner, skipped, meter, depth + 1)
+                    inner = Source(
+                        name, _suffix(member), data, named=False, on_disk=False, depth=depth + 1
+                    )
+                    yield from unwrap(inner, skipped, meter, depth + 1) if open_members else [inner]
     else:
         yield source
 
@@ -290,7 +340,7 @@ class _CheckedHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def _tar_members(source: Source, meter: _Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
+def _tar_members(source: Source, meter: Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
     with tarfile.open(fileobj=source.stream, mode="r|", tarinfo=_CheckedHeader) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
@@ -311,7 +361,7 @@ def _tar_members(source: Source, meter: _Meter) -> Iterator[tuple[str, IO[bytes]
                 raise tarfile.ReadError("there is data after the end of the archive")
 
 
-def _zip_members(source: Source, meter: _Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
+def _zip_members(source: Source, meter: Meter) -> Iterator[tuple[str, IO[bytes] | None]]:
     try:
         with seekable(source) as stream, zipfile.ZipFile(stream) as archive:
             for member in sorted(archive.infolist(), key=lambda each: each.filename.split("/")):

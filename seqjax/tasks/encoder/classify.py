@@ -156,7 +156,7 @@ class Classification(EncoderTask):
         plan = ex.training_plan(
             np.arange(len(examples))[:, None], lengths, self.config.sequence_length, self.config
         )
-        return Batches(plan, functools.partial(self._fill, examples, tokenizer))
+        return Batches(plan, functools.partial(self._fill, examples, tokenizer), examples.reads)
 
     def _fill(
         self, examples: Examples, tokenizer: Tokenizer, items: np.ndarray, shape: Shape

@@ -244,7 +244,7 @@ class Labelling(EncoderTask):
             ]
             items = np.concatenate([items[lengths <= room], parts])
         plan = ex.training_plan(items, items[:, 3] + ex.frame_size(tokenizer), longest, self.config)
-        return Batches(plan, functools.partial(self._fill, examples, tokenizer))
+        return Batches(plan, functools.partial(self._fill, examples, tokenizer), examples.reads)
 
     def _fill(
         self, examples: Examples, tokenizer: Tokenizer, items: np.ndarray, shape: Shape

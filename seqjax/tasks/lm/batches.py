@@ -6,15 +6,16 @@ token of the document before it.
 """
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
 from seqjax import console
 from seqjax.config.schema import Config
 from seqjax.data.batching.buckets import single_pass
-from seqjax.data.batching.plans import Batch, Batches, Shape, WindowPlan
+from seqjax.data.batching.plans import Batch, Batches, Plan, Shape, WindowPlan
 from seqjax.data.prepared import Split
-from seqjax.data.shards import Ring
+from seqjax.data.shards import Column, Read, Ring
 from seqjax.errors import UserError
 from seqjax.tasks.base import EvalOptions
 from seqjax.tasks.examples import training_plan
@@ -36,7 +37,7 @@ def packed(tokens: Ring, config: Config) -> Batches:
         )
 
     plan = WindowPlan(len(tokens), Shape(budget // length, length), config.seed)
-    return Batches(plan, functools.partial(fill_spans, tokens, None))
+    return _of_spans(plan, tokens, None)
 
 
 def bucketed(split: Split, config: Config) -> Batches:
@@ -44,7 +45,7 @@ def bucketed(split: Split, config: Config) -> Batches:
     (starts, stops), longest = _records(split), config.sequence_length
     spans = np.stack([starts, starts, np.minimum(stops, starts + longest)], axis=1)
     plan = training_plan(spans, stops - starts, longest, config)
-    return Batches(plan, _filler(split))
+    return _of_spans(plan, *_columns(split))
 
 
 def scored_once(split: Split, length: int, eval_options: EvalOptions) -> tuple[Batches, bool]:
@@ -71,7 +72,7 @@ def scored_once(split: Split, length: int, eval_options: EvalOptions) -> tuple[B
     plan = single_pass(
         spans, spans[:, 2] - spans[:, 0], eval_options.batch_tokens, length, eval_options.shapes
     )
-    return Batches(plan, _filler(split)), not sampled
+    return _of_spans(plan, *_columns(split)), not sampled
 
 
 def windows(starts: np.ndarray, stops: np.ndarray, length: int, stride: int) -> np.ndarray:
@@ -109,6 +110,14 @@ def _records(split: Split) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([[0], stops[:-1]]) + split.metadata["lead"], stops
 
 
-def _filler(split: Split) -> functools.partial[Batch]:
-    scored = split.column("scored") if split.metadata["prompted"] else None
-    return functools.partial(fill_spans, split.column("tokens"), scored)
+def _columns(split: Split) -> tuple[Ring, Ring | None]:
+    return split.column("tokens"), split.column("scored") if split.metadata["prompted"] else None
+
+
+def _of_spans(plan: Plan, tokens: Ring, scored: Ring | None) -> Batches:
+    def reads(spans: np.ndarray) -> Iterator[Read]:
+        for column, earlier in ((tokens, 1), (scored, 0)):
+            if isinstance(column, Column):
+                yield Read(column, spans[:, 0] - earlier, spans[:, 2])
+
+    return Batches(plan, functools.partial(fill_spans, tokens, scored), reads)

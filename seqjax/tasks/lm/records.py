@@ -12,10 +12,10 @@ import numpy as np
 
 from seqjax import console
 from seqjax.config.schema import DataConfig
-from seqjax.data.prepare.codec import Codec
+from seqjax.data.prepare.codec import FileCodec
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
-from seqjax.data.readers.documents import read_documents
-from seqjax.data.readers.sources import Skipped
+from seqjax.data.readers.documents import documents_in
+from seqjax.data.readers.sources import Skipped, Source
 from seqjax.data.records import PAIR, TEXT, Metadata, Record
 from seqjax.errors import UserError
 from seqjax.tokenizers.base import Tokenizer, UnencodableText, continuing
@@ -25,11 +25,11 @@ Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
 """Runs of ids, each with whether it is scored."""
 
 
-class DocumentCodec(Codec):
+class DocumentCodec(FileCodec):
     remembered = ("line_documents", "separator")
 
-    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
-        return read_documents(paths, data, skipped)
+    def read_source(self, source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+        return documents_in(source, data, skipped)
 
     def metadata(
         self, split_stats: Mapping[str, CorpusStatistics], data: DataConfig, tokenizer: Tokenizer

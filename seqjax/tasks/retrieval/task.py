@@ -46,6 +46,8 @@ class _Grouped:
     def __init__(self, plan: Plan, size: int, texts: int):
         self._plan, self._size, self._texts = plan, size, texts
         self.shapes, self.epoch_steps = list(map(self._shape, plan.shapes)), plan.epoch_steps
+        # The plan has the length of each query's longest text, so this is an upper bound.
+        self.tokens_per_step = texts * plan.tokens_per_step
 
     def _shape(self, single: Shape) -> Shape:
         return Shape(-(-single.sequences // self._size), self._size * self._texts * single.length)

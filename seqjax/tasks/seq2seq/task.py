@@ -97,7 +97,9 @@ class Seq2Seq(AutoregressiveTask):
         plan = ex.training_plan(
             numbers[:, None], lengths[numbers], self.config.side_length, self.config
         )
-        return Batches(plan, functools.partial(self.fill, examples, split.tokenizer))
+        return Batches(
+            plan, functools.partial(self.fill, examples, split.tokenizer), examples.reads
+        )
 
     def synthetic_batches(self) -> Batches:
         def fill(items: np.ndarray, shape: Shape) -> Batch:

@@ -8,14 +8,14 @@ import math
 from seqjax.config.schema import OptimizerConfig
 
 
-def learning_rate(optimizer: OptimizerConfig, step: int, steps: int, epoch: int = 0) -> float:
+def learning_rate(optimizer: OptimizerConfig, step: int, steps: float, epoch: int = 0) -> float:
     """The learning rate of `step`, counted from 1, in a run of `steps`. Epochs count from 0."""
     step, steps = step + optimizer.earlier_steps, steps + optimizer.earlier_steps
     downs = step // optimizer.step_down_every if optimizer.step_down_every else epoch
     return optimizer.learning_rate * _share(optimizer, step, steps) * optimizer.step_down**downs
 
 
-def _share(optimizer: OptimizerConfig, step: int, steps: int) -> float:
+def _share(optimizer: OptimizerConfig, step: int, steps: float) -> float:
     warmup = round(optimizer.warmup * steps if optimizer.warmup < 1 else optimizer.warmup)
     if step <= warmup:
         return step / warmup

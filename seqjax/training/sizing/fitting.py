@@ -20,7 +20,7 @@ from seqjax.parallel import hosts
 from seqjax.parallel.devices import memory_bytes
 from seqjax.parallel.layout import fewest_micro_batches
 from seqjax.tasks.base import Task
-from seqjax.training.estimates import REMATS, Layout, StepEstimate
+from seqjax.training.sizing.estimates import REMATS, Layout, StepEstimate
 
 # Safety factors on the estimate of activation memory, which may be too low. A CPU's is larger,
 # since it shares its memory with everything else on the machine.

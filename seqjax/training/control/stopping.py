@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request that every host serves after the same step."""
+"""Turning SIGTERM, SIGHUP and Ctrl-C into a request that every host serves after the same step."""
 
 import signal
 import threading
@@ -7,6 +7,10 @@ from typing import Any, Self
 from seqjax.parallel import hosts
 
 _POLL_SECONDS = 0.25
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training saved a checkpoint and stopped on Ctrl-C."""
 
 
 class StopRequest:
@@ -28,8 +32,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._before[number] = signal.signal(number, self._note)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                is_under_nohup = signal.getsignal(number) == signal.SIG_IGN
+                if not (number == signal.SIGHUP and is_under_nohup):
+                    self._before[number] = signal.signal(number, self._note)
         if not hosts.is_alone():
             self._watcher.start()
         return self

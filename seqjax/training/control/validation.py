@@ -1,12 +1,15 @@
 """Acting on validation results: the best checkpoint, early stopping, and the `adjust` schedule."""
 
 import math
+import time
 from typing import NamedTuple
 
 from seqjax import console
 from seqjax.errors import UserError
+from seqjax.parallel.compiler import timing_compilation
 from seqjax.storage.checkpoints import Checkpoint, best_of
 from seqjax.tasks.base import Metrics, Params, Scorer, Task
+from seqjax.training.control.length import Length
 
 _STALL = 0.001
 """For `adjust`, a validation stalls if it improves on the best by no more than this share."""
@@ -21,11 +24,10 @@ class Verdict(NamedTuple):
 
 
 class ValidationPolicy:
-    def __init__(self, task: Task, scorer: Scorer | None, steps: int, earlier: list[Checkpoint]):
-        """`steps` is the run's total length.
-
-        The policy's state is restored from the `earlier` checkpoints.
-        """
+    def __init__(
+        self, task: Task, scorer: Scorer | None, length: Length, earlier: list[Checkpoint]
+    ):
+        """The policy's state is restored from the `earlier` checkpoints."""
         train, optimizer = task.config.train, task.config.optimizer
         self.best_by = task.best_by  # A name that the task lacks is refused now, not after hours.
         self._adjusts = optimizer.schedule == "adjust"
@@ -33,26 +35,46 @@ class ValidationPolicy:
             raise UserError("train.best_by and train.patience need validation data. Give --valid.")
         if self._adjusts and not scorer:
             raise UserError("the schedule adjust follows the validations, and so needs --valid.")
-        self._task, self._scorer, self._steps = task, scorer, steps
-        self._every = train.eval_every or math.ceil(steps / train.validations)
+        self._task, self._scorer, self._length = task, scorer, length
+        self.seconds = 0.0
+        """How long the last validation took, without compiling."""
 
         best = best_of(earlier)
         self.best_step = best.step if best else 0
-        self._best_score = best.score if best and best.score is not None else math.inf
-        self.lr_factor = earlier[-1].lr_factor if earlier else 1.0
+        self._best_score = (
+            math.inf if not best or best.progress.score is None else best.progress.score
+        )
+        self.lr_factor = earlier[-1].progress.lr_factor if earlier else 1.0
         """What the scheduled learning rate is multiplied by."""
 
+    @property
+    def _every(self) -> int:
+        train = self._task.config.train
+        return train.eval_every or math.ceil(self._length.first_estimate / train.validations)
+
+    def count_between(self, after: int, before: int) -> int:
+        """The number of validations between two steps. The run's last one is not among them."""
+        train = self._task.config.train
+        last = (before - 1) // self._every
+        if not train.eval_every:  # A run with a time limit may outlast its first estimate.
+            last = min(last, train.validations - 1)
+        return max(last - after // self._every, 0) if self._scorer else 0
+
     def is_due(self, step: int, is_stopping: bool) -> bool:
-        if not self._scorer or (step % self._every and step < self._steps):
+        if not self.count_between(step - 1, step + 1):
             return False
-        if is_stopping and step < self._steps and not self._adjusts:
+        if is_stopping and not self._adjusts:
             # The machine may be gone in seconds, and a validation can take minutes.
             console.notice(f"the validation of step {step} is left out, to stop in time.")
             return False
         return True
 
     def validate(self, params: Params) -> Metrics:
-        return self._scorer(params) if self._scorer else {}
+        started = time.monotonic()
+        with timing_compilation() as compiling:
+            metrics = self._scorer(params) if self._scorer else {}
+        self.seconds = max(time.monotonic() - started - sum(compiling), 0)
+        return metrics
 
     def has_stalled(self, step: int) -> bool:
         """Whether train.patience validations have passed without a new best."""
@@ -72,11 +94,22 @@ class ValidationPolicy:
                 f"stopping early: {self.best_by} has not improved since step {self.best_step:,}."
             )
             return Verdict(stop=True)
-        go_back = step < self._steps and self._adjust(score, best_before)
+        go_back = self._adjust(score, best_before)
         if is_better and can_be_best:
             self.best_step, self._best_score = step, score
             return Verdict(best_score=score)
         return Verdict(go_back=go_back)
+
+    def assess_last(self, step: int, metrics: Metrics) -> float | None:
+        """The selection score of the run's last validation, if that is a new best."""
+        if not metrics:
+            return None
+        if not math.isfinite(score := self._task.selection_score(metrics)):
+            console.notice(f"the validation of step {step} is not finite.")
+        elif score < self._best_score:
+            self.best_step, self._best_score = step, score
+            return score
+        return None
 
     def _adjust(self, score: float, best: float) -> bool:
         """CNTK's AutoAdjust: halves the learning rate on a stall. True if the score is worse."""

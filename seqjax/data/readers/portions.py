@@ -1,0 +1,141 @@
+"""Dividing raw input into portions that workers can read by themselves.
+
+A portion is some whole files, or some members of one large archive. Read one after the other, the
+portions give the sources that `open_sources` gives.
+"""
+
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from seqjax import files
+from seqjax.data.readers import sources
+from seqjax.data.readers.sources import Meter, Skipped, Source
+
+PORTION_BYTES = 1 << 17
+"""Files and members are gathered until they have this size, as they are stored."""
+_FILE_BYTES = 1 << 10
+"""What opening a file costs, in bytes that take as long to read."""
+_MOST_IN_MEMORY = 1 << 22
+_MAYBE_ARCHIVES = ("", ".tar", ".tgz", ".zip")
+
+
+class Member(NamedTuple):
+    name: str
+    suffix: str
+    depth: int
+    content: bytes | str
+    """The bytes, or the path of a temporary file that holds them."""
+
+
+class Portion(NamedTuple):
+    key: str
+    """It changes when a file that it is read from is touched."""
+    size: int
+    """Its share of the input's bytes on disk."""
+    files: Sequence[tuple[str, bool]] = ()
+    members: Sequence[Member] = ()
+    meter: Meter | None = None
+    """For members: how far their archive had expanded when they were taken from it."""
+
+    def open(self, skipped: Skipped) -> Iterator[Source]:
+        for path, named in self.files:
+            yield from sources.open_file(path, named, skipped)
+        for name, suffix, depth, content in self.members:
+            assert self.meter
+            with io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb") as data:
+                member = Source(name, suffix, data, named=False, on_disk=False)
+                yield from sources.unwrap(member, skipped, self.meter, depth)
+
+    def discard(self) -> None:
+        for member in self.members:
+            if isinstance(member.content, str):
+                os.unlink(member.content)
+
+
+class Portions:
+    def __init__(self, paths: Sequence[str], workers: int, scratch: str):
+        """Large members are copied to the folder `scratch`, until their portion is discarded."""
+        self.skipped, self._scratch = Skipped(), scratch
+        self._files = [
+            (path, named, sources.identity(path))
+            for path, named in sources.list_files(paths, self.skipped)
+        ]
+        self.size = sum(identity.size for _, _, identity in self._files)
+        # The outer layers of a divided archive are unpacked by one process, so few are divided.
+        self._largest_whole = max(
+            self.size // (2 * workers) if workers > 1 else self.size, PORTION_BYTES
+        )
+
+    def can_occupy(self, workers: int) -> bool:
+        """Whether there are about as many portions as workers, or more."""
+        sizes = [identity.size + _FILE_BYTES for _, _, identity in self._files]
+        if any(self._is_divided(path, identity) for path, _, identity in self._files):
+            return True
+        return sum(min(size, PORTION_BYTES) for size in sizes) >= workers * PORTION_BYTES
+
+    def _is_divided(self, path: str, identity: sources.Identity) -> bool:
+        return identity.size > self._largest_whole and _is_archive(path)
+
+    def __iter__(self) -> Iterator[Portion]:
+        gathered: list[tuple[str, bool, sources.Identity]] = []
+        weight = 0
+        for path, named, identity in self._files:
+            is_divided = self._is_divided(path, identity)
+            if gathered and (is_divided or weight >= PORTION_BYTES):
+                yield _of_files(gathered)
+                gathered, weight = [], 0
+            if is_divided:
+                yield from self._of_members(path, identity)
+            else:
+                gathered.append((path, named, identity))
+                weight += identity.size + _FILE_BYTES
+        if gathered:
+            yield _of_files(gathered)
+
+    def _of_members(self, path: str, identity: sources.Identity) -> Iterator[Portion]:
+        members: list[Member] = []
+        weight = count = reported = 0
+
+        def portion() -> Portion:
+            key = files.fingerprint([ascii(identity), count, len(members)])
+            detached = meter.detached()
+            return Portion(key, meter.packed - reported, (), members, detached)
+
+        with sources.open_outer(path) as (outer, meter):
+            for source in sources.unwrap(outer, self.skipped, meter, 0, open_members=False):
+                with sources.reading(source.name):
+                    content, size = self._set_down(source)
+                members.append(Member(source.name, source.suffix, source.depth, content))
+                weight, count = weight + size + _FILE_BYTES, count + 1
+                if weight >= PORTION_BYTES:
+                    yield portion()
+                    members, weight, reported = [], 0, meter.packed
+            if members:
+                yield portion()
+
+    def _set_down(self, source: Source) -> tuple[bytes | str, int]:
+        if len(start := source.stream.read(_MOST_IN_MEMORY)) < _MOST_IN_MEMORY:
+            return start, len(start)
+        with tempfile.NamedTemporaryFile(dir=self._scratch, delete=False) as copy:
+            copy.write(start)
+            shutil.copyfileobj(source.stream, copy)
+            return copy.name, copy.tell()
+
+
+def _of_files(gathered: Sequence[tuple[str, bool, sources.Identity]]) -> Portion:
+    size = sum(identity.size for _, _, identity in gathered)
+    return Portion(files.fingerprint(ascii(gathered)), size, [each[:2] for each in gathered])
+
+
+def _is_archive(path: str) -> bool:
+    if os.path.splitext(sources.uncompressed(path))[1].lower() not in _MAYBE_ARCHIVES:
+        return False
+    with sources.open_outer(path) as (outer, meter):
+        found = sources.unwrap(outer, Skipped(), meter, 0, open_members=False)
+        with contextlib.closing(found):
+            return not next(found, outer).named

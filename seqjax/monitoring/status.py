@@ -1,0 +1,123 @@
+"""`status`: how runs are doing, from their folders alone."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from seqjax import console, files, outages
+from seqjax.config import values
+from seqjax.config.schema import KEYS
+from seqjax.errors import UserError
+from seqjax.storage import passes, run_folder
+from seqjax.storage.checkpoints import (
+    Checkpoint,
+    Unreadable,
+    best_of,
+    checkpoint_folders,
+    read_checkpoint,
+)
+from seqjax.storage.metrics_log import METRICS_FILE, Metrics, read_metrics
+from seqjax.storage.ownership import has_live_owner
+from seqjax.storage.run_folder import CONFIG_FILE, RUN_FILE
+
+Status = dict[str, Any]
+
+_PACE_LINES = 100
+
+
+def statuses(runs: Sequence[str]) -> list[Status]:
+    """Each run's "settings" are those that differ among the runs."""
+    found = [_status(run) for run in runs]
+    known = [status["settings"] for status in found if status["settings"]]
+    keys = dict.fromkeys(key for settings in known for key in settings)
+    # A run that is older than a key has its default.
+    defaults = {key: KEYS[key].default if key in KEYS else None for key in keys}
+    known = [defaults | settings for settings in known]
+    differing = [key for key in keys if any(each[key] != known[0][key] for each in known)]
+    for status in found:
+        settings = status["settings"] and defaults | status["settings"]
+        status["settings"] = {key: settings[key] for key in differing if settings}
+    return found
+
+
+def _status(run: str) -> Status:
+    folder = files.resolve(run)
+    if files.exists(folder / passes.ONLINE_FILE):
+        return _online_status(run, folder)
+    if not files.exists(folder / RUN_FILE):
+        raise UserError(f"{run} is not a run folder: it has no {RUN_FILE}.")
+    # In this order, a run that ends meanwhile is not taken for one that was killed.
+    is_alive, record = has_live_owner(folder), run_folder.read_marker(folder / RUN_FILE)
+    has_config = files.exists(folder / CONFIG_FILE)
+    # Plain values, since the keys of a plugin are unknown here.
+    settings = values.flatten(files.read_json(folder / CONFIG_FILE)) if has_config else {}
+    lines, kept = read_metrics(folder / METRICS_FILE), _readable_checkpoints(folder)
+    saved = kept[-1].step if kept else 0
+    step = max(saved, lines[-1]["step"] if lines else 0)
+    steps = record.get("steps")
+    if not steps and settings.get("train.time_limit") and "schedule" in record:
+        steps = record["schedule"]["revisions"][-1][-1]
+
+    state, cause = record.get("state"), record.get("cause", "")
+    if is_alive:
+        state, cause = "running", ""
+    elif state == "running":
+        state, cause = "stopped", "it was killed, or lost its storage"
+    elif state is None:  # Format version 1, or it never began to train.
+        state = "finished" if steps and saved >= steps else "stopped"
+    best, metric = best_of(kept), record.get("best_by") or settings.get("train.best_by") or "loss"
+    return {
+        "run": run,
+        "state": state,
+        "cause": cause,
+        "step": step,
+        "steps": steps,
+        "saved_step": saved,
+        "seconds": lines[-1].get("seconds") if lines else None,
+        "seconds_left": 0 if state == "finished" else _seconds_left(lines, steps, is_alive),
+        "loss": lines[-1].get("loss") if lines else None,
+        "best_by": metric,
+        "best": best and _validation(lines, metric, best.step),
+        "best_step": best and best.step,
+        "settings": settings,
+    }
+
+
+def _online_status(run: str, folder: files.Path) -> Status:
+    if not (last := passes.last_trained(passes.read_passes(folder))):
+        raise UserError(f"{run} has finished no pass yet. Name the folder of a pass: DAY/PASS.")
+    status = _status(str(folder / last)) | {"run": run, "cause": f"as of pass {last}"}
+    return status | ({"state": "running", "seconds_left": None} if has_live_owner(folder) else {})
+
+
+def _readable_checkpoints(run: files.Path) -> list[Checkpoint]:
+    kept = []
+    for folder in checkpoint_folders(run):
+        try:
+            kept.append(read_checkpoint(folder))
+        except Unreadable as error:
+            console.notice(outages.first_line(error))
+    return list(filter(None, kept))
+
+
+def _seconds_left(lines: list[Metrics], steps: int | None, is_alive: bool) -> float | None:
+    timed = [line for line in lines[-_PACE_LINES:] if line["step"] and "seconds" in line]
+    if not steps or len(timed) < 2:
+        return None
+    first, last = timed[0], timed[-1]
+    pace = (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])
+    since = time.time() - last["time"] if is_alive else 0
+    return round(max(pace * (steps - last["step"]) - since, 0))
+
+
+def _validation(lines: list[Metrics], metric: str, step: int) -> float | None:
+    return next((line.get(f"valid_{metric}") for line in lines if line["step"] == step), None)
+
+
+def describe_best(lines: list[Metrics], metric: str, step: int) -> str:
+    """A clause for the trainer's last line. It is empty for a run without validation."""
+    if not step or (best := _validation(lines, metric, step)) is None:
+        return ""
+    before = _validation(lines, metric, 0)
+    since = "" if before is None else f", from {before:.4f} before training"
+    return f"; the best by {metric} is step {step:,}, with {best:.4f}{since}"

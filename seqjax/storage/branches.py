@@ -1,0 +1,95 @@
+"""Branches: a new run folder that starts as a copy of another run at one of its checkpoints.
+
+From there it resumes like any run, and no longer needs its trunk.
+"""
+
+from typing import Any
+
+from seqjax import checksums, console, files
+from seqjax.config.schema import Config
+from seqjax.errors import UserError
+from seqjax.storage import run_folder
+from seqjax.storage.checkpoints import (
+    RECORD,
+    Checkpoint,
+    best_of,
+    list_checkpoints,
+    named_checkpoint,
+)
+from seqjax.storage.metrics_log import METRICS_FILE, read_metrics, write_metrics
+from seqjax.storage.run_folder import CONFIG_FILE, RUN_FILE
+
+SCHEDULE_KEYS = tuple(
+    f"optimizer.{name}"
+    for name in (
+        "learning_rate",
+        "schedule",
+        "keep_halving",
+        "warmup",
+        "decay_share",
+        "decay_steps",
+        "step_down",
+        "step_down_every",
+        "earlier_steps",
+        "final_rate",
+    )
+)
+"""A branch may change these too, beside the keys that may change on resume."""
+
+_OWN_FIELDS = ("id", "state", "cause", "steps")
+
+
+def is_started(folder: files.Path) -> bool:
+    """Whether the folder holds a run that has its settings and its data."""
+    return files.exists(folder / RUN_FILE) and "inputs" in run_folder.read_marker(folder / RUN_FILE)
+
+
+def source_of(branch: str, folder: files.Path) -> Checkpoint | None:
+    """The checkpoint to copy into `folder`, or None if the folder is that branch already."""
+    if not is_started(folder):
+        return named_checkpoint(branch)
+    origin = run_folder.read_marker(folder / RUN_FILE).get("branch")
+    if not (origin and files.same_place(origin["from"], branch)):
+        raise UserError(
+            f"{folder} holds a run that is no branch of {branch}.\n"
+            "A branch goes on in a new folder. Choose another --out."
+        )
+    return None
+
+
+def require_fitting(source: Checkpoint, config: Config) -> None:
+    if changes := run_folder.fixed_changes(source.run, config, SCHEDULE_KEYS):
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise UserError(
+            f"a branch may change the schedule and the length, but not these:\n{listed}"
+            f"Undo the change, or start from the weights alone with --init {source.folder}."
+        )
+
+
+def copy_trunk(source: Checkpoint, folder: files.Path) -> None:
+    trunk = source.run
+    console.say(f"branching from {source.folder}")
+    for name in ("tokenizer", CONFIG_FILE, "data", "valid"):
+        files.copy(trunk / name, folder / name)
+    lines = read_metrics(trunk / METRICS_FILE)
+    write_metrics(folder / METRICS_FILE, [line for line in lines if line["step"] <= source.step])
+    # Early stopping and the schedule adjust go by the best checkpoint so far.
+    best = best_of([each for each in list_checkpoints(trunk) if each.step <= source.step])
+    files.remove(folder / "checkpoints")
+    for step, checkpoint in {each.step: each for each in (best, source) if each}.items():
+        files.copy(checkpoint.folder, copy := folder / "checkpoints" / str(step))
+        # A live trunk may have pruned it meanwhile, which begins with its record.
+        if not files.exists(checkpoint.folder / RECORD):
+            raise UserError(f"{checkpoint.folder} was pruned meanwhile. Branch from a newer one.")
+        if fault := next(checksums.faults(copy, checkpoint.checksums or {}), None):
+            raise checksums.Damaged(checkpoint.folder, f"{fault.path} differs from its checksum")
+    record: dict[str, Any] = run_folder.read_marker(trunk / RUN_FILE)
+    record = {name: value for name, value in record.items() if name not in _OWN_FIELDS}
+    origin = {"from": files.canonical(source.folder), "step": source.step}
+    checksums.write_sealed(folder / RUN_FILE, record | {"branch": origin})
+
+
+def is_at_fork(folder: files.Path, latest_step: int) -> bool:
+    """Whether the folder is a branch that has no checkpoint of its own yet."""
+    origin = run_folder.read_marker(folder / RUN_FILE).get("branch")
+    return bool(origin and latest_step <= origin["step"])

@@ -1,0 +1,1 @@
+"""Deciding when a run validates, stops and ends."""

@@ -1,0 +1,156 @@
+"""A run's length: a number of steps, or as many as fit a time limit."""
+
+import bisect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from seqjax.config.schema import TrainConfig
+from seqjax.data.batching.plans import Plan
+from seqjax.parallel import hosts
+from seqjax.storage.checkpoints import Progress
+
+ENDLESS = 2**31 - 1
+
+_FIRST_GUESS = 100_000
+"""Steps, until three have been timed. Too many only slows the start of the warm-up."""
+_MARGIN_SHARE, _MOST_MARGIN_SECONDS = 0.04, 300
+_LONGEST_REVIEW_SECONDS = 120
+
+
+def total_steps(train: TrainConfig, plan: Plan) -> int:
+    """The length that the config asks for, whatever the time. ENDLESS if it asks for none."""
+    if train.tokens:
+        return math.ceil(train.tokens / plan.tokens_per_step)
+    if train.epochs:
+        return max(math.ceil(train.epochs * plan.epoch_steps), train.min_steps)
+    return train.steps or ENDLESS
+
+
+class Timings(NamedTuple):
+    """What a time limit is planned by, in seconds."""
+
+    taken: float
+    training: float
+    """Only its growth counts. It leaves out validations."""
+    validation: float
+    ending: float
+    """What the end takes beside its validation: the last save, and exiting."""
+    validations_between: Callable[[int, int], int]
+
+
+class Length:
+    """A fixed number of steps."""
+
+    time_limit = 0.0
+
+    def __init__(self, steps: int):
+        self.most_steps = self.first_estimate = steps
+
+    def steps(self, after: int) -> int:
+        """The step at which the run is to end, as it is planned once step `after` is done."""
+        return self.most_steps
+
+    def horizon(self, step: int) -> float:
+        """The length by which the schedule sets the learning rate of `step`."""
+        return self.most_steps
+
+    def is_review_due(self, step: int) -> bool:
+        return False
+
+    def review(self, step: int, timings: Timings) -> None:
+        """Plans the rest of the run again. All hosts must call it at the same steps."""
+
+
+class Revision(NamedTuple):
+    """After `step`, the share `done` of the schedule is over, and the rest is spread to `steps`."""
+
+    step: int
+    done: float
+    steps: int
+
+
+class TimedLength(Length):
+    """Estimates how many steps fit, and revises that when the run would end too early or too late.
+
+    The leader's clock decides. Each revision is stored before it takes effect, so steps that are
+    done again after a kill, or by a branch, get the learning rates that they had.
+    """
+
+    def __init__(
+        self,
+        time_limit: float,
+        most_steps: int,
+        start: Progress,
+        stored: dict[str, Any] | None,
+        store: Callable[[dict[str, Any]], None],
+    ):
+        self.time_limit, self.most_steps, self._store = time_limit, most_steps, store
+        if stored and stored["limits"] == [time_limit, most_steps]:
+            self._revisions = [Revision(*revision) for revision in stored["revisions"]]
+            self.first_estimate = stored["first_estimate"]
+        else:
+            self.first_estimate = min(most_steps, start.step + _FIRST_GUESS)
+            done = max(start.seconds / time_limit, start.step / most_steps)
+            has_time = start.seconds < time_limit or not start.step
+            steps = self.first_estimate if has_time else start.step
+            self._revisions = [Revision(start.step, min(done, 1), steps)]
+        self._next_review = start.step + 1
+        self._marks: list[tuple[int, float]] = []
+
+    def steps(self, after: int) -> int:
+        return self._in_effect(after).steps
+
+    def horizon(self, step: int) -> float:
+        return step / self._done(step)
+
+    def is_review_due(self, step: int) -> bool:
+        return step >= self._next_review
+
+    def review(self, step: int, timings: Timings) -> None:
+        steps, self._next_review = hosts.on_leader(lambda: self._plan(step, timings))
+        if steps:
+            if len(self._revisions) == 1:
+                self.first_estimate = steps
+            self._revisions.append(Revision(step, self._done(step), steps))
+            record = {
+                "limits": [self.time_limit, self.most_steps],
+                "first_estimate": self.first_estimate,
+                "revisions": self._revisions,
+            }
+            hosts.on_leader(lambda: self._store(record))
+
+    def _plan(self, step: int, timings: Timings) -> tuple[int, int]:
+        """The new last step, or 0 to keep the plan; and the step of the next review."""
+        planned, earlier = self.steps(step), self._marks
+        self._marks = [*earlier, (step, timings.training)]
+        if not earlier:  # The first step is slower than the others.
+            return 0, step + 2
+        # The pace of as many past steps as are still to come.
+        first = bisect.bisect_right(earlier, (step - (planned - step), math.inf))
+        since, then = earlier[max(first - 1, 0)]
+        pace = max(timings.training - then, 1e-6) / (step - since)
+
+        def ending(steps: int) -> float:
+            validations = (timings.validations_between(step, steps) + 1) * timings.validation
+            return timings.taken + (steps - step) * pace + validations + timings.ending
+
+        margin = min(_MARGIN_SHARE * self.time_limit, _MOST_MARGIN_SECONDS)
+        aim = self.time_limit - margin
+        choices = range(step + 1, self.most_steps + 1)
+        fitting = choices[max(bisect.bisect_right(choices, aim, key=ending) - 1, 0)]
+        is_near = abs(ending(planned) - aim) <= max(margin / 2, (aim - timings.taken) / 20)
+        is_decided = step < self._revisions[-1].step or step == self._revisions[-1].step > 0
+        steps = planned if is_decided or (is_near and len(self._revisions) > 1) else fitting
+        gap = min((steps - step) // 8, 2 * step, int(_LONGEST_REVIEW_SECONDS / pace))
+        # The last review is stored even if it changes nothing, which settles all the steps before.
+        is_news = steps != planned or len(self._revisions) == 1 or steps == step + 1
+        return steps if is_news and not is_decided else 0, step + max(gap, 1)
+
+    def _in_effect(self, after: int) -> Revision:
+        earlier = (each for each in reversed(self._revisions) if each.step <= after)
+        return next(earlier, self._revisions[0])
+
+    def _done(self, step: int) -> float:
+        first, done, last = self._in_effect(step - 1)
+        return done + (1 - done) * (step - first) / (last - first)

@@ -1,0 +1,113 @@
+"""--init: the architecture and the weights that a run takes from the model it starts from."""
+
+from typing import Any
+
+import jax
+from flax.traverse_util import flatten_dict
+
+from seqjax import console
+from seqjax.config import values
+from seqjax.config.registry import TASKS
+from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS, RETRIEVAL_TASKS, Config
+from seqjax.errors import UserError
+from seqjax.layers.lora import is_adapter
+from seqjax.parallel import hosts
+from seqjax.storage.models import open_model
+from seqjax.storage.run_folder import Description
+from seqjax.tasks.frozen import without_frozen
+from seqjax.training.job import Job
+from seqjax.training.state import abstract_params
+from seqjax.training.trainer import Trainer
+
+# These may differ from the model that a run starts from. The others fix its weights' meaning.
+_OWN_MODEL_KEYS = (
+    "model.dropout",
+    "model.attention_dropout",
+    "model.activation_dropout",
+    "model.lora_rank",
+    "model.lora_alpha",
+)
+# These describe modules that are initialised afresh if the starting model lacks or differs in them.
+_DECODER_KEYS = ("model.decoder", "model.decoder_layers", "model.coverage", "model.pointer")
+_PART_KEYS = ("model.decoder_layers", "model.pointer", "model.pooling", "model.unit_vectors")
+_FIXED_CONTEXT = (
+    " It has a learned vector for each position.\nTo train on shorter sequences, set batch.length. "
+    "Longer ones need another model."
+)
+TOKENIZER_KEYS = (
+    "data.tokenizer",
+    "data.source_tokenizer",
+    "data.vocab_size",
+    "data.source_vocab_size",
+    "data.min_count",
+    "data.lowercase",
+)
+
+
+def _require_fitting(job: Job, start: Description) -> None:
+    ours, theirs = TASKS[job.config.task].family, TASKS[start.config.task].family
+    if ours != theirs:
+        raise UserError(
+            f"the task {job.config.task} needs a model of the {ours} kind, but {job.init} is of "
+            f"the {theirs} kind.\n"
+            "Choose another --init, or a preset that suits this one."
+        )
+    if start.config.model.towers and job.config.task not in RETRIEVAL_TASKS:
+        raise UserError(f"{job.init} has towers, which only {start.config.task} can use.")
+    if start.tokenizer.source and job.config.task not in ENCODER_DECODER_TASKS:
+        tasks = " and ".join(ENCODER_DECODER_TASKS)
+        raise UserError(f"{job.init} has two vocabularies, which only {tasks} can use.")
+
+
+def inherit_config(job: Job, start: Description) -> Config:
+    """The job's config with the architecture of the model that it starts from."""
+    _require_fitting(job, start)
+    ours, theirs = values.as_flat(job.config), values.as_flat(start.config)
+    fixed = [key for key in ours if key.startswith("model.") and key not in _OWN_MODEL_KEYS]
+    own_parts = set(job.chosen.intersection(_PART_KEYS))
+    if start.config.task not in DECODER_TASKS:
+        own_parts.update(_DECODER_KEYS)
+    if "model.context" in job.chosen and start.config.model.positions != "learned":
+        own_parts.add("model.context")  # No weight depends on it.
+    if start.metadata.get("pooling_is_open"):
+        own_parts |= {"model.pooling"}
+    changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
+    if conflicting := [key for key in changed if key in job.chosen]:
+        key = conflicting[0]
+        hint = _FIXED_CONTEXT if key == "model.context" else ""
+        raise UserError(
+            f"{key} is {theirs[key]!r} in {job.init}, and cannot become {ours[key]!r}.{hint}"
+        )
+    if overridden := [key for key in TOKENIZER_KEYS if key in job.chosen]:
+        raise UserError(
+            f"{overridden[0]} cannot be set with --init: the tokenizer comes from {job.init}."
+        )
+    if changed:
+        console.notice(f"the architecture and the tokenizer are those of {job.init}.")
+    inherited: dict[str, Any] = {key: theirs[key] for key in changed}
+    if "batch.length" not in job.chosen:
+        # Keep the config's sequence length, if the model's context and batch.tokens allow it.
+        context = inherited.get("model.context", job.config.model.context)
+        length = min(job.config.sequence_length, context, job.config.batch.tokens)
+        inherited["batch.length"] = 0 if length == context else length
+    return values.update(job.config, inherited)
+
+
+def inherit_params(trainer: Trainer, init: str) -> dict[str, jax.Array]:
+    """The parameters that the model of --init shares with this one, by dotted name."""
+    (start, read_params, origin), task = open_model(init), trainer.task
+    hosts.agree_on_places({"starting weights": [origin]})
+    their_task = TASKS[start.config.task](
+        start.config, start.tokenizer.size, start.metadata, task.kernels
+    )
+    theirs = flatten_dict(read_params(abstract_params(their_task, trainer.mesh)), sep=".")
+    ours = flatten_dict(without_frozen(trainer.abstract.params), sep=".")
+    shared = {
+        name: value
+        for name, value in theirs.items()
+        if name in ours and value.shape == ours[name].shape and task.inherits(name, their_task)
+    }
+    new = sorted({name.partition(".")[0] for name in ours.keys() - shared if not is_adapter(name)})
+    fresh = f", with a new {' and '.join(new)}" if new else ""
+    console.say(f"starting from the weights of {origin}{fresh}")
+    return shared

@@ -1,0 +1,46 @@
+"""A `seqjax train` command, as the trainer is given it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from seqjax import files
+from seqjax.config.project import Project
+from seqjax.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    chosen: frozenset[str]
+    """The keys that the user overrode, which are never replaced without an error."""
+    data: Sequence[str]
+    valid: Sequence[str]
+    folder: files.Path
+    init: str | None
+    profile: bool = False
+    keeps_opt_state: bool = False
+    """Whether `init` is a run whose optimizer state is taken over too."""
+    on_metrics: Callable[[dict[str, Any]], object] | None = None
+    has_own_files: bool = False
+    """Whether each host has written the data to temporary files of its own."""
+    branch: str | None = None
+    has_stored_data: bool = False
+    """Whether the run folder says what the data is, in place of `data` and `valid`."""
+    started: float = field(default_factory=time.monotonic)
+    """When the command began, which is when a new run's clock starts."""
+
+
+def job_of(project: Project, config: Config, **options: Any) -> Job:
+    return Job(
+        config,
+        frozenset(project.overrides),
+        project.data,
+        project.valid,
+        files.resolve(project.out),
+        project.init,
+        branch=project.branch,
+        has_stored_data=project.has_stored_data,
+        **options,
+    )
