@@ -26,7 +26,7 @@ from seqjax.data.readers.sources import Skipped
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import build_mesh
 from seqjax.tasks.lm.batches import packed
-from seqjax.tokenizers.base import CORES
+from seqjax.tokenizers.base import cores
 
 
 def write_copies(texts: list[str], path: pathlib.Path, megabytes: int) -> int:
@@ -55,7 +55,7 @@ def tokenizer_throughput(model: pathlib.Path, texts: list[str]) -> float:
     """Characters per second of SentencePiece on all cores, with the text in memory."""
     processor, started = sentencepiece.SentencePieceProcessor(str(model)), time.perf_counter()
     for _ in range(20):
-        processor.encode(texts, num_threads=CORES)
+        processor.encode(texts, num_threads=cores())
     return 20 * sum(map(len, texts)) / (time.perf_counter() - started)
 
 

@@ -1,11 +1,14 @@
 """Starting small real runs and comparing what they leave behind, for the other benchmarks."""
 
+import contextlib
 import json
 import os
+import pathlib
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 SEQJAX = (sys.executable, "-m", "seqjax")
 SMALL = (
@@ -23,6 +26,17 @@ from seqjax.inference.runtime import open_runtime
 leaves = jax.tree.leaves(open_runtime(sys.argv[1], {}).params)
 print(hashlib.sha256(b"".join(numpy.asarray(leaf).tobytes() for leaf in leaves)).hexdigest())
 """
+
+
+@contextlib.contextmanager
+def stand_in_store(latency: float = 0.0) -> Iterator[Any]:
+    """The tests' stand-in for gs://, on loopback. Processes that start inside use it."""
+    sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))
+    from tests.bucket import Store
+
+    with contextlib.closing(Store(latency)) as store:
+        os.environ.update(store.environment)
+        yield store
 
 
 def start_hosts(

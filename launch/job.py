@@ -5,16 +5,27 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from seqjax.config.axes import axis_sizes, within_slice
 from seqjax.config.schema import MeshConfig
 from seqjax.errors import UserError
-from seqjax.hardware.chips import Machine, parse_machine
 from seqjax.hardware.cluster import COOPERATING
 
 # -P keeps a folder named seqjax in the working directory from hiding the installed package.
 MODULE = ("-P", "-m", "seqjax")
 MAX_RESTARTS = 20
+
+
+class Place(NamedTuple):
+    """Where a job will run."""
+
+    machine: str
+    """As `plan --device` names it, or empty if its kind is not known."""
+    devices: int
+    """How many such unknown devices there are, or 0 if that is not known either."""
+    shares_files: bool
+    """Whether a local path means the same there as here."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +39,8 @@ class Job:
     writes: Sequence[str] = ()
     mesh: MeshConfig | None = None
     """Axis sizes, where they are known before the job starts."""
-    preflight: Callable[[int, Machine | None, Callable[[str], bool]], None] = lambda *_: None
-    """Refuses whatever the job would, as far as this machine can tell.
-
-    It takes the number of devices or 0, their kind if it is known, and a test of whether a path of
-    the job means the same on this machine.
-    """
+    preflight: Callable[[Place], None] = lambda place: None
+    """Refuses whatever the job would refuse there, as far as this machine can tell."""
     program: Sequence[str] = (sys.executable, *MODULE)
 
     @property
@@ -51,10 +58,10 @@ class Job:
         if self.mesh:
             within_slice(axis_sizes(self.mesh, devices_per_slice * slices), slices)
 
-    def check_for_tpu(self, device: str, slices: int) -> None:
-        """A local path is one that the hosts mount, so it is not looked into here."""
-        machine = parse_machine(f"{slices}x{device}" if slices > 1 else device)
-        self.preflight(machine.devices, machine, lambda path: False)
+    def check_for_tpu(self, device: str | None, slices: int) -> None:
+        """`device` is None for a slice that exists, whose kind is not known."""
+        machine = f"{slices}x{device}" if device and slices > 1 else device
+        self.preflight(Place(machine or "", 0, shares_files=False))
 
     def mounted_paths(self) -> list[str]:
         """The paths that remote hosts must have mounted. Relative ones cannot work there."""

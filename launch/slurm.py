@@ -11,7 +11,7 @@ from seqjax import console, files
 from seqjax.errors import SeqjaxError, UserError
 
 from . import shell
-from .job import MAX_RESTARTS, Job, check_name
+from .job import MAX_RESTARTS, Job, Place, check_name
 
 _SUBMIT = ("sbatch", "--parsable")
 _SUBMIT_SECONDS = 120
@@ -34,14 +34,17 @@ class Allocation:
 
 def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
     script = batch_script(job, allocation)
-    _preflight(job, allocation)
+    if not dry_run:
+        shell.require_program("sbatch", "Launch from a login node of the Slurm cluster.")
+    gpus = allocation.nodes * allocation.processes_per_node * allocation.gpus_per_process
+    # A job that waits for another may be given files that the other has yet to write.
+    job.preflight(Place("", gpus, shares_files="--dependency" not in _names(allocation.flags)))
     # SBATCH_* variables in the environment would override the script, but not the command line.
     command = [*_SUBMIT, *_flags(allocation)]
     if dry_run:
         console.say(f"`{shell.join(command)}` would be given this script:")
         print(script, end="")
         return
-    shell.require_program("sbatch", "Launch from a login node of the Slurm cluster.")
     # Write the script before submitting it. If this folder cannot be written, the job could not
     # write its log either.
     draft = files.resolve(f".{allocation.name}-{os.getpid()}.sbatch")
@@ -57,17 +60,6 @@ def launch(job: Job, allocation: Allocation, dry_run: bool = False) -> None:
     log = "" if _names(allocation.flags) & {"--output"} else f" Its output goes to {stem}.log."
     console.say(f"Submitted {stem}.sbatch.{log} To stop it: scancel {number}")
     console.result(number)
-
-
-def _preflight(job: Job, allocation: Allocation) -> None:
-    waits = "--dependency" in _names(allocation.flags)  # An earlier job may write the files.
-
-    def is_here(path: str) -> bool:
-        """A full path that is missing here may be on a node's own disk."""
-        return not waits and (os.path.exists(path) or not os.path.isabs(path))
-
-    gpus = allocation.nodes * allocation.processes_per_node * allocation.gpus_per_process
-    job.preflight(gpus, None, is_here)
 
 
 def batch_script(job: Job, allocation: Allocation) -> str:

@@ -1,7 +1,12 @@
+import asyncio
+import contextlib
 import gc
 import os
 import tempfile
+import types
 from importlib.metadata import version
+
+from tests import bucket
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -14,17 +19,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # A gs:// path that slips into a test meets a closed loopback port, and looks for no credentials.
-_NOBODY = "127.0.0.1:9"
+os.environ.update(bucket.environment())
 os.environ.update(
-    STORAGE_EMULATOR_HOST=f"http://{_NOBODY}",
-    TENSORSTORE_GCS_HTTP_URL=f"http://{_NOBODY}",
-    FSSPEC_GS='{"token": "anon"}',
-    FSSPEC_GCS='{"token": "anon"}',
-    GOOGLE_APPLICATION_CREDENTIALS="/nonexistent",
-    GOOGLE_AUTH_TOKEN_FOR_TESTING="none",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
-    NO_GCE_CHECK="true",
-    **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), _NOBODY),
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
 )
 _compile_cache = tempfile.TemporaryDirectory(prefix="seqjax-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _compile_cache.name)
@@ -35,6 +32,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import seqjax  # noqa: E402
+from seqjax import outages  # noqa: E402
 from seqjax.cli.main import run  # noqa: E402
 from seqjax.config import plugins  # noqa: E402
 from seqjax.config.schema import KEYS  # noqa: E402
@@ -115,6 +113,33 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def _store():
+    with contextlib.closing(bucket.Store()) as store:
+        yield store
+
+
+@pytest.fixture
+def store(_store, monkeypatch):
+    """An empty stand-in for gs://, which processes that the test starts use too.
+
+    It is one server for all tests, since TensorStore may keep the first address that it is given.
+    """
+    for name, value in _store.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(_store, "objects", {})
+    monkeypatch.setattr(_store, "fails", _store.fails)
+    return _store
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Storage is retried without pauses."""
+    monkeypatch.setattr(outages, "PAUSES", (0, 0, 0))
+    no_sleep = types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(0))
+    monkeypatch.setattr("gcsfs.retry.asyncio", no_sleep)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import pathlib
 import random
 import signal
 import socket
@@ -26,6 +27,7 @@ from seqjax.ops.kernels import Kernels
 from seqjax.storage.checkpoints import list_checkpoints
 from seqjax.training.trainer import Trainer
 
+RELEASED = pathlib.Path(__file__).parent / "compatibility" / "samples" / "v1"
 TINY = {
     "data.tokenizer": "char",
     "model.layers": 2,
@@ -120,10 +122,27 @@ def saved_arrays(run, step=None):
 
 
 def assert_same_run(run, other):
-    """Bit for bit, but for the speed."""
+    """Bit for bit, but for the speed and the time."""
     np.testing.assert_equal(saved_arrays(run), saved_arrays(other))
-    lines = [[line | {"tokens_per_second": 0} for line in logged(path)] for path in (run, other)]
+    timings = dict.fromkeys(("tokens_per_second", "time", "seconds"))
+    lines = [[line | timings for line in logged(path)] for path in (run, other)]
     assert lines[0] == lines[1]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def change_a_byte(folder, rng, pattern="**/*"):
+    """Changes one byte of a file that matches, and returns its path and its former contents."""
+    paths = [
+        path for path in sorted(folder.glob(pattern)) if path.is_file() and path.stat().st_size
+    ]
+    data = (path := rng.choice(paths)).read_bytes()
+    changed = bytearray(data)
+    changed[rng.randrange(len(data))] ^= rng.choice([1 << rng.randrange(8), rng.randrange(1, 256)])
+    path.write_bytes(changed)
+    return path, data
 
 
 def make_task(settings=None, vocab_size=50, **kernels):

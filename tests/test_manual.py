@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PARSE_ONLY = ("gs://", "launch ", "--benchmark", "--follow")
 SHRUNK = {"model.layers": 1, "model.decoder_layers": 0, "model.width": 16, "model.heads": 2}
 SHRUNK |= {"model.context": 64, "batch.length": 0, "batch.tokens": 256, "batch.buckets": 1}
-SHRUNK |= {"train.steps": 1, "train.epochs": 0, "precision.compute": "float32"}
+SHRUNK |= dict.fromkeys(loading.LENGTH_KEYS, 0) | {"train.steps": 1, "precision.compute": "float32"}
 
 
 class Snippet(NamedTuple):
@@ -150,7 +150,10 @@ def tiny_models(gpt, bert, monkeypatch):
             return config
         size = {"data.vocab_size": 400} if "data.vocab_size" not in overrides else {}
         settle = {"online.settle_seconds": 0} if config.online.days else {}
-        return values.update(config, SHRUNK | size | settle)
+        is_extended = (
+            isinstance(source, dict) and "model.width" in source and "train.steps" in overrides
+        )
+        return values.update(config, SHRUNK | size | settle | {"train.steps": 1 + is_extended})
 
     monkeypatch.setattr(loading, "load_config", load_shrunk)
     monkeypatch.setattr(hub, "download", lambda name, _: files.Path(gpt if "gpt" in name else bert))
@@ -161,7 +164,7 @@ def run_command(cli, finished_runs):
     """Runs a command line in the working folder. A run that another page has trained is copied."""
 
     def call(line):
-        words = shlex.split(line, comments=True)[1:]
+        words = shlex.split(re.sub(r"checkpoints/\d+", "checkpoints/1", line), comments=True)[1:]
         options = parse(words)
         if is_parse_only(line):
             return

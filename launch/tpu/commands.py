@@ -42,11 +42,13 @@ def launch(
     archive = workers.archive(files)
     folder = Folder(request.name)
     record = Record(request, hashlib.sha256(archive).hexdigest(), secrets.token_hex(4))
+    if not dry_run:
+        _require_gcloud()
+    job.check_for_tpu(request.device, request.slices)
     if dry_run:
         _rehearse(folder, record, files)
         return
 
-    _require_gcloud()
     with explaining_writes(folder.path):
         lock = folder.lock()
     if lock is None:
@@ -139,7 +141,6 @@ def _check(job: Job, request: Request, setup: str | None) -> None:
                 f"{mounted[0]} would be on each worker's own disk, which starts empty and is "
                 "deleted with the slice. Use gs://BUCKET/PATH, or mount shared storage in --setup."
             )
-        job.check_for_tpu(request.device, request.slices)
 
 
 def _require_gcloud() -> None:

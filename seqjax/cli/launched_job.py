@@ -1,25 +1,33 @@
-"""Reading the command that `launch` is given, and checking it before machines are asked for."""
+"""Reading the command that `launch` is given, and checking it before machines are asked for.
+
+The checks that need JAX run this module as a process of its own. So the launcher stays free of
+JAX, and a login node on which JAX cannot run still launches.
+"""
 
 import argparse
 import contextlib
 import functools
+import json
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from seqjax import console, files
+from seqjax import console, files, outages
 from seqjax.cli.options import overrides_of, project_of
 from seqjax.config import plugins
-from seqjax.errors import SeqjaxError, UserError
-from seqjax.hardware.chips import Machine
-from seqjax.launch.job import Job
+from seqjax.errors import Exit, SeqjaxError, UserError
+from seqjax.hardware.chips import parse_machine
+from seqjax.launch.job import Job, Place
 
 _BUCKET_SECONDS = 10
+_CHECKER = "from seqjax.cli import launched_job, main; launched_job.check(main.parse)"
+
+Parse = Callable[[list[str]], argparse.Namespace]
 
 
-def read_job(
-    words: list[str], parse: Callable[[list[str]], argparse.Namespace], dry_run: bool
-) -> Job:
+def read_job(words: list[str], parse: Parse, dry_run: bool) -> Job:
     """Parses the job's arguments here, so that a mistake is not found after hours in a queue."""
     from seqjax.config.loading import is_preset
 
@@ -35,44 +43,78 @@ def read_job(
     config_file = given.get("config")
     if config_file and (is_preset(config_file) or files.is_remote(config_file)):
         config_file = None
-    reads = [*given.get("data", ()), *([given["input"]] if "input" in given else []), *models]
-    writes, project, config = [given["output"]] if "output" in given else [], None, None
-    if options.command == "train":
-        project = project_of(options)
-        config, writes = project.training_config(), [project.out]
-        reads = [*project.data, *project.valid, *models, *files.as_list(project.branch)]
+    preflight = functools.partial(_preflight, words[1:], dry_run)
+    if options.command != "train":
+        reads = [*given.get("data", ()), *([given["input"]] if "input" in given else []), *models]
+        writes = [given["output"]] if "output" in given else []
+        return Job(words[1:], config_file, plugin_files, reads, writes, preflight=preflight)
 
-    def preflight(devices: int, machine: Machine | None, is_here: Callable[[str], bool]) -> None:
-        from seqjax.planning.preflight import Target, check_inference, check_training
-
-        named = [*reads, *writes, *(given[key] for key in ("init", "model") if key in given)]
-        can_see = _sight(named, is_here, dry_run)
-        target = Target(devices, machine, can_see)
-        if project and config and not config.online.days:
-            check_training(project, config, target)
-        elif "model" in given and not given.get("follow"):  # A run to follow may be yet to start.
-            check_inference(given["model"], overrides_of(options), target)
-            if "input" in given and can_see(given["input"]):
-                files.require_existing([given["input"]] if given["input"] != "-" else [])
-
-    mesh = config.mesh if config else None
-    return Job(words[1:], config_file, plugin_files, reads, writes, mesh, preflight)
+    project = project_of(options)
+    mesh = project.training_config().mesh
+    reads = [*project.data, *project.valid, *models, *files.as_list(project.branch)]
+    return Job(words[1:], config_file, plugin_files, reads, [project.out], mesh, preflight)
 
 
-def _sight(
-    paths: Sequence[str], is_here: Callable[[str], bool], dry_run: bool
-) -> Callable[[str], bool]:
-    """A test of whether this machine sees a path as the job will. A dry run asks no bucket."""
+def _preflight(words: list[str], dry_run: bool, place: Place) -> None:
+    checker = subprocess.run(
+        [sys.executable, "-P", "-c", _CHECKER],
+        input=json.dumps([words, dry_run, place]),
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"},
+        capture_output=True,
+        text=True,
+    )
+    lines = checker.stderr.splitlines()
+    for notice in dict.fromkeys(line for line in lines if line.startswith("notice: ")):
+        console.say(notice)
+    if checker.returncode == Exit.USER_ERROR:
+        raise UserError(json.loads(checker.stdout.splitlines()[-1]))
+    if checker.returncode:
+        cause = lines[-1] if lines else f"exit status {checker.returncode}"
+        console.notice(f"the job could not be checked in full on this machine ({cause}).")
+
+
+def check(parse: Parse) -> None:
+    """The process that `_preflight` starts. It prints a mistake's message as JSON."""
+    words, dry_run, place = json.load(sys.stdin)
+    try:
+        with outages.recognising():
+            _check(words, parse, dry_run, Place(*place))
+    except UserError as error:
+        print(f"\n{json.dumps(str(error))}")
+        sys.exit(error.status)
+
+
+def _check(words: list[str], parse: Parse, dry_run: bool, place: Place) -> None:
+    from seqjax.planning.preflight import Target, check_inference, check_training
     from seqjax.tokenizers.hub import is_hub_id
+
+    unseen: dict[str, None] = {}
 
     def can_see(path: str) -> bool:
         if files.is_remote(path):
-            return not dry_run and _answers("/".join(path.split("/")[:3]))
-        return is_here(path) or (is_hub_id(path) and not os.path.exists(path))
+            is_seen = not dry_run and _answers("/".join(path.split("/")[:3]))
+        elif os.path.isabs(path):  # One that is missing here may be on a node's own disk.
+            is_seen = place.shares_files and os.path.exists(path)
+        else:
+            is_seen = place.shares_files or (is_hub_id(path) and not os.path.exists(path))
+        if not is_seen:
+            unseen[path] = None
+        return is_seen
 
-    if unseen := [path for path in paths if not can_see(path)]:
-        console.notice(f"these are not looked into from here: {', '.join(unseen)}.")
-    return can_see
+    options, machine = parse(words), parse_machine(place.machine) if place.machine else None
+    target = Target(machine.devices if machine else place.devices, machine, can_see)
+    for plugin in getattr(options, "plugin", None) or ():
+        plugins.load(plugin)
+    if options.command == "train":
+        with console.quiet():
+            project = project_of(options)
+        if not (config := project.training_config()).online.days:  # Its passes are yet to come.
+            check_training(project, config, target)
+    elif options.command in ("eval", "predict") and not getattr(options, "follow", False):
+        inputs: Sequence[str] = getattr(options, "data", None) or [options.input]
+        check_inference(options.model, overrides_of(options), inputs, target)
+    if unseen:
+        console.notice(f"these paths are not checked from here: {', '.join(unseen)}.")
 
 
 @functools.cache

@@ -554,7 +554,7 @@ class PerformanceConfig:
     )
     data_cache_gib: float = setting(
         4.0,
-        "GiB of local disk on each host for caching data read from gs://",
+        "GiB of local disk on each host for data that is fetched ahead from gs://",
         above=0,
         may_change_on_resume=True,
     )

@@ -102,6 +102,10 @@ def draw(runs: Sequence[str], axes: Axes = Axes()) -> Figure:  # noqa: B008
             if not any(y > 0 for each in shown for _, y in each.points):
                 raise UserError(f"{title} is never above 0, so it has no log scale.")
             panel.set_yscale("log", nonpositive="mask")
+            low, high = panel.get_ylim()
+            if high < 10 * low:  # Losses would be written as 4.8 × 10⁰.
+                panel.yaxis.set_major_formatter("{x:g}")
+                panel.yaxis.set_minor_formatter("{x:g}")
         panel.grid(alpha=0.3, which="both")
         panel.label_outer()
     return figure

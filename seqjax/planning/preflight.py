@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import tempfile
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jax
 
 from seqjax import console, files, outages
 from seqjax.config import values
@@ -19,6 +17,7 @@ from seqjax.config.validation import validate
 from seqjax.data.batching.plans import Shape
 from seqjax.data.prepared import open_if_prepared
 from seqjax.data.readers import sources
+from seqjax.data.readers.parallel_text import expand
 from seqjax.errors import UserError
 from seqjax.hardware.chips import Machine
 from seqjax.inference.runtime import for_this_machine
@@ -66,8 +65,13 @@ def check_training(project: Project, config: Config, target: Target) -> None:
             ValidationPolicy(task, (lambda _: {}) if has_valid else None, Length(1), [])
 
 
-def check_inference(model: str, overrides: Mapping[str, Any], target: Target) -> None:
+def check_inference(
+    model: str, overrides: Mapping[str, Any], inputs: Sequence[str], target: Target
+) -> None:
     with _on_paper():
+        for path in inputs:  # A path that does not exist may be the prefix of parallel files.
+            if path != "-" and target.can_see(path) and not files.exists(files.resolve(path)):
+                expand(path, sources.Skipped())
         if target.can_see(model):
             stored = describe_model(model)
             config = for_this_machine(stored.config, values.flatten(overrides))
@@ -78,7 +82,6 @@ def check_inference(model: str, overrides: Mapping[str, Any], target: Target) ->
 
 @contextlib.contextmanager
 def _on_paper() -> Iterator[None]:
-    jax.config.update("jax_platforms", "cpu")  # Not by the environment, which the job inherits.
     try:
         with console.quiet():  # The job gives the notices.
             yield
@@ -102,8 +105,8 @@ def _continued_run(job: Job, project: Project, target: Target) -> files.Path | N
 
 
 def _visible(job: Job, target: Target) -> Job:
-    is_visible = all(map(target.can_see, (*job.data, *job.valid)))
-    return job if is_visible else dataclasses.replace(job, data=(), valid=())
+    unseen = [path for path in (*job.data, *job.valid) if not target.can_see(path)]
+    return dataclasses.replace(job, data=(), valid=()) if unseen else job
 
 
 def _workload(job: Job, run: files.Path | None, target: Target) -> Workload | None:

@@ -16,7 +16,6 @@ from tensorboardX.record_writer import RecordWriter
 
 from seqjax import console, files
 from seqjax.cli.main import run
-from seqjax.data.remote import BlockCache
 from seqjax.errors import SeqjaxError
 from seqjax.parallel.compiler import use_compile_cache
 from seqjax.storage.metrics_log import MetricsLog
@@ -181,15 +180,6 @@ def test_an_export_clears_the_draft_of_one_that_was_killed(cli, trained, tmp_pat
     (tmp_path / ".unfinished-1234" / "tokenizer").mkdir(parents=True)
     assert cli("export", trained, "--out", tmp_path)[0] == 0
     assert not list(tmp_path.glob(".*"))
-
-
-def test_remote_data_is_read_though_its_cache_is_full(tmp_path, capsys):
-    (tmp_path / "shard").write_bytes(data := bytes(range(251)) * 400)
-    cache = BlockCache(2**20)
-    with full_disk(20_000):
-        found = [cache.read(f"file://{tmp_path}/shard", "v1", 0, len(data)) for _ in range(2)]
-    assert found == [data, data]
-    assert capsys.readouterr().err.count("is full") == 1
 
 
 def test_a_failing_compile_cache_gets_one_notice(capsys):

@@ -125,7 +125,7 @@ def test_the_input_streams(tmp_path, monkeypatch):
 def test_records_without_text_stream_too(monkeypatch):
     monkeypatch.setattr(encoding, "_GROUP_RECORDS", 4)
     blanks = [("train", Record(TEXT, ("",), ""))] * 10
-    assert [len(group) for _, group in encoding._groups(blanks, {"train": 0}, 100)] == [4, 4, 2]
+    assert [len(group) for _, group in encoding._groups(blanks, {"train": 0})] == [4, 4, 2]
 
 
 def test_a_damaged_shard_is_named(corpus, tmp_path):

@@ -39,7 +39,7 @@ def test_a_dry_run_prints_lines_that_bash_can_run(bench, capsys):
     [
         ([1, 2], UserError, "process 1 found a mistake"),
         ([75, 75], Preempted, "The same command continues"),
-        (["hang", "SIGTERM"], Preempted, "process 1 stopped on SIGTERM"),
+        (["hang", "SIGTERM"], Preempted, "process 1 stopped on a signal"),
         ([1, "SIGKILL"], SeqjaxError, "process 1 was ended by SIGKILL"),
         ([0, 7], SeqjaxError, "process 1 failed with exit status 7"),
     ],
@@ -47,9 +47,15 @@ def test_a_dry_run_prints_lines_that_bash_can_run(bench, capsys):
 def test_the_first_cause_decides_the_status(bench, steps, kind, message):
     bench.plan(steps, steps)
     with pytest.raises(kind, match=message) as caught:
-        local.launch(Job(["train"], program=[bench.job]), 2, 1)
+        local.launch(Job(["train"], program=[bench.job]), 2, 1, max_restarts=1)
     assert type(caught.value) is kind
-    assert not bench.started(1)
+    assert bool(bench.started(1)) == (kind is Preempted)
+
+
+def test_a_job_that_asks_to_be_run_again_is(bench, capsys):
+    bench.plan([75, 75], [0, 0])
+    local.launch(Job(["train"], program=[bench.job]), 2, 1)
+    assert len(bench.started(1)) == 2 and "restart 1 of at most 20" in capsys.readouterr().err
 
 
 def test_a_process_that_outstays_a_failure_is_killed(bench, monkeypatch, capsys):

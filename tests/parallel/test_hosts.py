@@ -1,13 +1,17 @@
 """Real processes that form one job over loopback."""
 
+import fcntl
 import json
+import os
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 
 import seqjax
-from tests.support import TINY, ends, flags, kept_steps, lines_in, logged, wait_for
+from tests.support import TINY, cluster, ends, flags, kept_steps, lines_in, logged, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +101,34 @@ def test_a_save_that_fails_on_one_host_ends_them_all(job, train):
     statuses, _, errors = ends(processes)
     assert statuses == [1, 1], errors
     assert "process 1: a checkpoint could not be saved" in errors[0]
+
+
+def test_no_host_leaves_while_the_leader_waits_for_a_slow_reader(trained, tmp_path):
+    (tmp_path / "in.txt").write_text("the cat sat\n" * 1000)
+    # JAX's patience at exit is cut to a second, so that the reader need not be 30 seconds late.
+    code = (
+        "import jax, seqjax.cli.main as cli; join = jax.distributed.initialize;"
+        "jax.distributed.initialize = lambda **k: join(**k | {'shutdown_timeout_seconds': 1});"
+        "cli.main()"
+    )
+    command = [sys.executable, "-c", code, "predict", trained, "--input", tmp_path / "in.txt"]
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    processes = [
+        subprocess.Popen([*command, "--max-new-tokens", "9"], env=os.environ | env, stdout=writer)
+        for env in cluster(2)
+    ]
+    os.close(writer)
+    try:
+        with open(reader, "rb", buffering=0) as lines:
+            first = lines.read(1)
+            with pytest.raises(subprocess.TimeoutExpired):
+                processes[1].wait(timeout=4)
+            assert (first + lines.readall()).count(b"\n") == 1000
+        assert [process.wait(timeout=60) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def test_a_missing_host_or_coordinator_is_reported(job, train):

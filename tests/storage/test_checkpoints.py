@@ -9,8 +9,10 @@ import pytest
 import seqjax
 from seqjax import files
 from seqjax.errors import UserError
-from seqjax.storage.checkpoints import CheckpointWriter, Progress, best_or_latest, list_checkpoints
+from seqjax.storage.checkpointing import CheckpointWriter
+from seqjax.storage.checkpoints import Progress, best_or_latest, list_checkpoints
 from seqjax.storage.metrics_log import MetricsLog
+from seqjax.training.control.length import Length
 from seqjax.training.control.validation import ValidationPolicy
 from tests.launch.bench import full_disk
 from tests.support import TINY, assert_same_run, kept_steps, logged, make_task
@@ -19,8 +21,8 @@ from tests.support import TINY, assert_same_run, kept_steps, logged, make_task
 def save(run, scores):
     """As the loop does, after a validation with each score that is not None."""
     run = files.Path(run)
-    policy = ValidationPolicy(make_task(), lambda _: {}, 100, list_checkpoints(run))
-    with contextlib.closing(CheckpointWriter(run, 1, "")) as writer:
+    policy = ValidationPolicy(make_task(), lambda _: {}, Length(100), list_checkpoints(run))
+    with contextlib.closing(CheckpointWriter(run, "", keep=1)) as writer:
         for step, score in scores.items():
             best = score and policy.assess(step, {"loss": score}, can_be_best=True).best_score
             writer.save(Progress(step, 0, best), {"w": jnp.ones(2)}, {"m": jnp.ones(2)})

@@ -1,7 +1,10 @@
 """Real processes, stopped in real ways."""
 
+import pathlib
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -55,3 +58,13 @@ def test_a_run_stopped_in_every_way_ends_bit_identical(command, tmp_path):
 
     assert finish(*command, run)[0] == 0
     assert_same_run(run, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_two_hosts_come_through_a_fault_of_each_kind(corpus):
+    """The benchmark, with 5 of its 100 faults."""
+    script = pathlib.Path(__file__).parents[2] / "benchmarks" / "faults.py"
+    command = [sys.executable, script, corpus, "--faults", "5"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("statuses") == 5 and done.stdout.endswith("losses: True\n")

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from seqjax.training.control.length import Length
 from seqjax.training.control.validation import ValidationPolicy, Verdict
 from tests.support import make_task
 
@@ -9,7 +10,7 @@ from tests.support import make_task
 def verdicts(settings, losses):
     """The verdict on each loss, and the factor of the learning rate after it."""
     task = make_task(settings | {"train.eval_every": 1})
-    policy = ValidationPolicy(task, lambda _: {}, steps=100, earlier=[])
+    policy = ValidationPolicy(task, lambda _: {}, Length(100), earlier=[])
     return [
         (policy.assess(step, {"loss": loss}, can_be_best=True), policy.lr_factor)
         for step, loss in enumerate(losses, 1)

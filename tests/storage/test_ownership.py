@@ -1,0 +1,72 @@
+import os
+import shutil
+import signal
+import socket
+
+import pytest
+
+import seqjax
+from seqjax import files
+from seqjax.errors import UserError
+from seqjax.storage import ownership
+from seqjax.storage.ownership import Dispossessed, has_live_owner, owning
+from tests.support import TINY, before_step, files_in, flags, kept_steps, lines_in, start, wait_for
+
+
+@pytest.mark.parametrize("every", [1, 100], ids=["at a line of metrics", "at a save"])
+@pytest.mark.parametrize("fate", ["replaced", "moved"])
+def test_a_trainer_whose_folder_is_taken_writes_nothing(
+    trained, corpus, tmp_path, monkeypatch, fate, every
+):
+    run, left = tmp_path / "run", {}
+
+    def take(step, _):
+        if step == 3:
+            run.rename(tmp_path / "moved")
+            if fate == "replaced":
+                shutil.copytree(trained, run)
+            left.update(files_in(tmp_path))
+
+    before_step(monkeypatch, take)
+    settings = {"train.log_every": every, "train.checkpoint_every": 5}
+    with pytest.raises(Dispossessed, match="no longer this trainer's"):
+        seqjax.train(TINY, data=corpus, out=run, overrides=settings)
+    assert files_in(tmp_path) == left and run.exists() == (fate == "replaced")
+
+
+@pytest.mark.slow
+def test_a_trainer_that_is_suspended_in_a_save_leaves_the_next_run_alone(
+    corpus, empty_config, tmp_path
+):
+    run, settings = tmp_path / "run", {"train.steps": 10_000, "train.checkpoint_every": 2}
+    first = start("train", empty_config, "--data", corpus, "--out", run, *flags(TINY | settings))
+    try:
+        wait_for(lambda: lines_in(run) > 5 and any(run.glob("checkpoints/*tmp*")), first)
+        first.send_signal(signal.SIGSTOP)
+        os.waitpid(first.pid, os.WUNTRACED)
+        shutil.rmtree(run)
+        seqjax.train(TINY, data=corpus, out=run, overrides={"seed": 1, "train.checkpoint_every": 2})
+        second = files_in(run)
+        first.send_signal(signal.SIGCONT)
+        said = first.communicate(timeout=120)[1]
+    finally:
+        first.kill()
+    assert first.returncode == 1 and said.count("error: ") == 1 and "Traceback" not in said, said
+    assert files_in(run) == second and kept_steps(run) == [18, 20]
+
+
+def test_a_bucket_s_folder_has_one_owner(store, monkeypatch):
+    monkeypatch.setattr(ownership, "BEAT_SECONDS", 0.2)
+    folder = files.resolve("gs://owned/run")
+    with owning(folder) as first:
+        assert has_live_owner(folder)
+        monkeypatch.setattr(socket, "gethostname", lambda: "another host")
+        with pytest.raises(UserError, match="another `seqjax train`"), owning(folder):
+            pass
+        first.check()
+        first.release(is_reachable=False)  # It falls silent, as if it were suspended.
+        with owning(folder) as second:
+            second.check()
+            with pytest.raises(Dispossessed, match="taken it over"):
+                first.check()
+    assert not has_live_owner(folder) and not store.objects
