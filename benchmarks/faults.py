@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from runs import SMALL, losses, run_hosts, stand_in_store, start_hosts, weights_digest
+from runs import SMALL, losses, run_hosts, stand_in_store, start_hosts, weights_digests
 
 # In this order, the first five are one of each kind.
 FAULTS = [
@@ -223,13 +223,10 @@ def main() -> None:
         for command in [*commands.values(), [*commands["disk"], f"--out={root}/unbroken/run"]]:
             run_hosts([*command, "--config.train.checkpoint_every=0"], 2)
         store.download("bucket", root / "bucket")
-        expected, *found = [
-            (
-                weights_digest(f"{run}/checkpoints/{steps}"),
-                losses((run / "metrics.jsonl").read_text()),
-            )
-            for run in (root / name / "run" for name in ("unbroken", *places))
-        ]
+        runs = [root / name / "run" for name in ("unbroken", *places)]
+        digests = weights_digests(*(f"{run}/checkpoints/{steps}" for run in runs))
+        curves = (losses((run / "metrics.jsonl").read_text()) for run in runs)
+        expected, *found = zip(digests, curves, strict=True)
     print(dict(collections.Counter(kind for _, kind in faults)))
     print(f"same weights and logged losses: {found == [expected] * 2}")
     sys.exit(found != [expected] * 2)

@@ -23,8 +23,9 @@ SMALL = (
 _DIGEST = """
 import hashlib, sys, jax, numpy
 from seqjax.inference.runtime import open_runtime
-leaves = jax.tree.leaves(open_runtime(sys.argv[1], {}).params)
-print(hashlib.sha256(b"".join(numpy.asarray(leaf).tobytes() for leaf in leaves)).hexdigest())
+for model in sys.argv[1:]:
+    leaves = jax.tree.leaves(open_runtime(model, {}).params)
+    print(hashlib.sha256(b"".join(numpy.asarray(leaf).tobytes() for leaf in leaves)).hexdigest())
 """
 
 
@@ -73,8 +74,12 @@ def exit_statuses(processes: Sequence[subprocess.Popen[str]]) -> list[int]:
     return [process.returncode for process in processes]
 
 
-def weights_digest(checkpoint: str) -> str:
-    return subprocess.check_output([sys.executable, "-c", _DIGEST, checkpoint], text=True).strip()
+def weights_digests(*models: str) -> list[str]:
+    return subprocess.check_output([sys.executable, "-c", _DIGEST, *models], text=True).split()
+
+
+def weights_digest(model: str) -> str:
+    return weights_digests(model)[0]
 
 
 def losses(metrics_text: str) -> list[float]:

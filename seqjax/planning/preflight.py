@@ -42,7 +42,7 @@ class Target(NamedTuple):
     devices: int
     """0 if the launcher does not know."""
     machine: Machine | None
-    """None for machines whose kind the launcher does not know. They are taken for GPUs."""
+    """A TPU, or None for devices whose kind the launcher does not know."""
     can_see: Callable[[str], bool]
     """Whether a path can be read from here. One that cannot is left unchecked."""
 
@@ -120,7 +120,8 @@ def _workload(job: Job, run: files.Path | None, target: Target) -> Workload | No
         config, datasets = settled_config(job, run)[0], None
         if given and not raw:
             datasets = Datasets({"train": list(job.data), "valid": list(job.valid)}, config)
-            run_folder.require_same_inputs(run, inputs_of(job, datasets, stored.tokenizer))
+            tokenizer = next(iter(datasets.train.values())).tokenizer
+            run_folder.require_same_inputs(run, inputs_of(job, datasets, tokenizer))
         return Workload(config, stored.tokenizer.size, stored.metadata, datasets)
     if job.init:
         if not target.can_see(job.init):
@@ -143,8 +144,10 @@ def _workload(job: Job, run: files.Path | None, target: Target) -> Workload | No
 
 def _check_on_devices(workload: Workload, target: Target, trains: bool) -> Task:
     machine, mesh = target.machine, workload.config.mesh
-    platform = "tpu" if machine and machine.topology else "gpu"
-    task = workload.task(types.SimpleNamespace(platform=platform, compute_capability="9.0"))
+    device = types.SimpleNamespace(platform="tpu")
+    if not machine and workload.config.performance.attention != "splash":  # Assume what suits it.
+        device = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
+    task = workload.task(device)
     sizes = tuple(max(size, 1) for size in dataclasses.astuple(mesh))
     sizes = axis_sizes(mesh, target.devices) if target.devices else sizes
     shapes = (

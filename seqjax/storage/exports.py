@@ -101,10 +101,18 @@ def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
 
 
 def check_hugging_face_export(folder: files.Path) -> None:
-    """People edit such a folder's settings, so only changed weights are refused."""
+    """People edit such a folder, and save over it with transformers, so a change gets a notice.
+
+    Only weights that differ within the same size are taken for damaged. Saving them anew changes
+    the size of their header.
+    """
     if not files.exists(folder / CHECKSUMS_FILE):
         return
-    for fault in checksums.faults(folder, read_marker(folder / CHECKSUMS_FILE)["files"]):
-        if fault.path == folder / WEIGHTS_FILE:
-            raise UserError(f"{fault}\nIf you replaced it on purpose, remove {CHECKSUMS_FILE}.")
+    expected, sizes = read_marker(folder / CHECKSUMS_FILE)["files"], files.sizes(folder)
+    for fault in checksums.faults(folder, expected):
+        if (
+            fault.path == folder / WEIGHTS_FILE
+            and sizes.get(WEIGHTS_FILE) == expected[WEIGHTS_FILE][0]
+        ):
+            raise UserError(f"{fault}\nIf you changed it on purpose, remove {CHECKSUMS_FILE}.")
         console.notice(f"{fault.path} has changed since it was exported.")

@@ -39,8 +39,9 @@ def stored_tokenizer(folder: files.Path) -> Tokenizer:
         raise UserError(f"{folder}/tokenizer/info.json is damaged, or of a newer seqjax.")
     path = folder / "tokenizer" / cls.file_name
     damaged = UserError(f"{path} is missing or damaged. Restore it from a copy of the folder.")
+    options = info["options"]
     try:
-        tokenizer = cls(files.read_whole(path), **info["options"])
+        tokenizer = cls(files.read_whole(path), **options)
     except Exception as error:
         raise damaged from error
     if "source" in info:

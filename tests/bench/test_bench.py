@@ -7,7 +7,8 @@ from seqjax.bench import tuning
 from seqjax.bench.timing import Timing
 from seqjax.ops import attention, cross_entropy, elementwise
 from seqjax.parallel.mesh import build_mesh
-from seqjax.training.sizing import fitting, trainer
+from seqjax.training import trainer
+from seqjax.training.sizing import fitting
 from tests.support import TINY, ends, flags, make_task
 
 

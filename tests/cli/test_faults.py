@@ -59,9 +59,10 @@ def closed_pipe():
 
 
 def contents(folder):
-    """Weights by their size, since safetensors orders its header at random."""
+    """Weights and their checksums by their size, since safetensors orders its header at random."""
+    varying = ("model.safetensors", "export.json", "seqjax_checksums.json")
     return {
-        str(path.relative_to(folder)): len(data) if path.suffix == ".safetensors" else data
+        str(path.relative_to(folder)): len(data) if path.name in varying else data
         for path in folder.rglob("*")
         if path.is_file() and path.suffix != ".lock"
         for data in [path.read_bytes()]

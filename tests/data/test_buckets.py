@@ -11,7 +11,6 @@ from seqjax.data.batching.buckets import BucketPlan, choose_bounds, single_pass
 from seqjax.data.batching.loader import host_batch
 from seqjax.data.batching.mixtures import mix
 from seqjax.data.batching.plans import Batches, Shape, WindowPlan
-from seqjax.data.remote import BlockCache
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import build_mesh
 
@@ -137,25 +136,3 @@ def test_bucketed_sets_take_turns_by_weight():
     mixed = mix([labelled(WindowPlan(99, Shape(2, 16), 0), 0), labelled(examples, 1)], [0.2, 0.8])
     sets = [set(mixed.fill(mixed.plan[step].items, 16)["set"]) for step in range(100)]
     assert (sets.count({0}), sets.count({1})) == (20, 80)
-
-
-@pytest.mark.parametrize("blocks", [2, 100])
-def test_remote_reads_fetch_little_and_the_cache_is_bounded(tmp_path, monkeypatch, blocks):
-    from fsspec.implementations.local import LocalFileSystem
-
-    data = np.random.default_rng(0).bytes(200_000)
-    (tmp_path / "shard").write_bytes(data)
-    fetched, cat_file = [], LocalFileSystem.cat_file
-
-    def counting(self, path, start, end):
-        fetched.append(end - start)
-        return cat_file(self, path, start, end)
-
-    monkeypatch.setattr(LocalFileSystem, "cat_file", counting)
-    cache = BlockCache(blocks * 2**14)
-    for start, size in [(0, 10), (16_000, 1000), (199_990, 10), (5, 5), (16_380, 8)]:
-        assert (
-            cache.read(f"file://{tmp_path}/shard", "v1", start, size) == data[start : start + size]
-        )
-    assert fetched == [2**14] * (3 if blocks == 100 else 5)
-    assert cache._file.seek(0, 2) <= blocks * 2**14

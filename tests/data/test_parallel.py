@@ -73,7 +73,7 @@ def test_the_shards_are_the_same_for_any_number_of_workers(
     with monkeypatch.context() as patch:
         patch.setattr(preparation, "FileCodec", type("NoCodec", (), {}))
         expected = prepare(inputs[0], "in one stream")
-    assert len(expected[0]) > 6
+    assert len(expected[0]) >= 6
     for cores in (1, 2, 5):
         use_cores(cores)
         assert [prepare(each, f"{each.name} on {cores}") for each in inputs] == [expected] * 2

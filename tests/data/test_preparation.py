@@ -133,7 +133,7 @@ def test_a_damaged_shard_is_named(corpus, tmp_path):
     shard = tmp_path / "train-00001.bin"
     data = shard.read_bytes()
     shard.write_bytes(b"\xff" + data[1:])
-    with pytest.raises(UserError, match=r"train-00001\.bin is damaged: it holds the id 255"):
+    with pytest.raises(UserError, match=r"train-00001\.bin is damaged: bytes 0 to"):
         documents(tmp_path)
     shard.write_bytes(data[:-8])
     with pytest.raises(UserError, match=r"train-00001\.bin is damaged: it has"):

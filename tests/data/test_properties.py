@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
-from seqjax.data.prepare.holdout import hold_out
+from seqjax.data.prepare.holdout import HoldOut
 from seqjax.data.readers import formats
 from seqjax.data.readers.sources import zstd
 from seqjax.data.records import TEXT, Record
@@ -79,7 +79,7 @@ def test_conll_comes_back(folder, sentences, gap, end, saving):
 @given(st.lists(st.text("ab", min_size=1), min_size=1, max_size=8), st.floats(0, 0.9))
 def test_holding_out_loses_nothing_and_leaves_something_to_train_on(texts, share):
     records = [Record(TEXT, (text,), "") for text in texts]
-    parts = list(hold_out(records, CorpusStatistics(records, 0), share, 0))
+    parts = list(HoldOut(CorpusStatistics(records, 0), share, 0).split(records))
     assert "".join(record.texts[0] for _, record in parts) == "".join(texts)
     assert any(split == "train" for split, _ in parts)
 

@@ -40,7 +40,7 @@ def test_a_mesh_that_does_not_divide_the_model_is_refused(bench, cli, launcher):
         ("demo --config.batch.tokens=1000", "does not divide into sequences"),
         ("demo --config.mesh.tensor=8", "does not divide the . key and value heads"),
         ("demo --config.train.best_by=bleu", "train.best_by cannot be"),
-        ("demo --config.performance.attention=cudnn", "cudnn"),
+        ("demo --config.performance.attention=cudnn", "cudnn needs an NVIDIA GPU"),
     ],
 )
 def test_the_settings_are_checked_without_the_data(arguments, message):

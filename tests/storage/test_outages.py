@@ -11,9 +11,10 @@ import pytest
 
 import seqjax
 from seqjax import files
+from tests.launch.bench import wait_for
 from tests.support import TINY, assert_same_run, change_a_byte, flags, kept_steps
 
-SETTINGS = TINY | {"train.steps": 60, "train.eval_every": 20}
+SETTINGS = TINY | {"train.steps": 60, "train.eval_every": 20, "train.keep_every": 20}
 UNAVAILABLE = ValueError("UNAVAILABLE: Error reading: HTTP response code: 503 [source locations=]")
 
 
@@ -77,6 +78,7 @@ def test_a_run_in_a_bucket_comes_through_an_outage_and_damage(
 
     def go_away(line):
         if line["step"] == 59:
+            wait_for(lambda: "bucket/run/checkpoints/40/meta/metadata" in store.objects)
             store.fails = lambda method, name: "/checkpoints/" not in name and 503
 
     with pytest.raises(seqjax.SeqjaxError, match="out of reach") as error:
@@ -91,7 +93,8 @@ def test_a_run_in_a_bucket_comes_through_an_outage_and_damage(
     path, _ = change_a_byte(copy, random.Random(0), f"checkpoints/{newest}/params/**/d/*")
     store.put(f"bucket/run/{path.relative_to(copy)}", path.read_bytes())
     assert cli("verify", "gs://bucket/run")[0] == 2
-    assert cli("train", "--out", "gs://bucket/run")[0] == 0
+    status, _, said = cli("train", "--out", "gs://bucket/run")
+    assert status == 0 and "is moved to" in said, said
     assert files.exists(files.Path(f"gs://bucket/run/damaged/{newest}-1/meta/metadata"))
     assert cli("verify", "gs://bucket/run")[0] == 0
 

@@ -15,6 +15,7 @@ from seqjax.errors import UserError
 from tests.support import (
     RELEASED,
     TINY,
+    assert_close,
     assert_same_run,
     change_a_byte,
     documents,
@@ -54,11 +55,11 @@ def test_a_changed_model_is_never_loaded_without_a_word(stored, name, capsys):
         try:
             found = seqjax.load(folder).params
         except UserError as error:
-            assert path.name in str(error)
+            assert path.name in str(error) + capsys.readouterr().err
         else:  # The optimizer state is not read, and a space in a record means nothing.
-            np.testing.assert_equal(found, whole)
-            is_harmless = "optimizer" in path.parts or "checksum" in json.loads(before)
-            assert is_harmless or "has changed" in capsys.readouterr().err
+            if f"{path} has changed" not in capsys.readouterr().err:
+                assert_close(found, whole, 0)
+                assert "optimizer" in path.parts or "checksum" in json.loads(before)
         path.write_bytes(before)
 
 

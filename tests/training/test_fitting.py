@@ -5,7 +5,8 @@ from seqjax.config.loading import load_config
 from seqjax.hardware.chips import parse_machine
 from seqjax.inference.budget import tokens_per_device
 from seqjax.ops.kernels import Kernels
-from seqjax.training.sizing import fitting, run, trainer
+from seqjax.training import run, trainer
+from seqjax.training.sizing import fitting
 from seqjax.training.sizing.estimates import Layout, StepEstimate
 from tests.support import TINY, logged, make_task
 

@@ -55,7 +55,7 @@ def test_the_run_ends_just_before_its_limit_and_cooled_down(slowdown, validation
     assert 108 <= clock[max(clock)] <= 120
     *_, last = rates = list(rates.values())
     peak = rates.index(max(rates))
-    assert last == 0 and max(rates) == 1 and rates[peak:] == sorted(rates[peak:], reverse=True)
+    assert last == 0 and max(rates) > 0.99 and rates[peak:] == sorted(rates[peak:], reverse=True)
 
 
 def test_a_week_is_used_to_the_last_minutes_with_few_revisions():

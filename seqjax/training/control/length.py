@@ -91,7 +91,7 @@ class TimedLength(Length):
             self.first_estimate = stored["first_estimate"]
         else:
             self.first_estimate = min(most_steps, start.step + _FIRST_GUESS)
-            done = max(start.seconds / time_limit, start.step / most_steps)
+            done = max(start.seconds / time_limit, start.step / most_steps) if start.step else 0
             has_time = start.seconds < time_limit or not start.step
             steps = self.first_estimate if has_time else start.step
             self._revisions = [Revision(start.step, min(done, 1), steps)]
@@ -102,7 +102,8 @@ class TimedLength(Length):
         return self._in_effect(after).steps
 
     def horizon(self, step: int) -> float:
-        return step / self._done(step)
+        horizon = step / self._done(step)
+        return self.most_steps if math.isclose(horizon, self.most_steps) else horizon
 
     def is_review_due(self, step: int) -> bool:
         return step >= self._next_review

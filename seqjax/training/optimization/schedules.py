@@ -16,12 +16,14 @@ def learning_rate(optimizer: OptimizerConfig, step: int, steps: float, epoch: in
 
 
 def _share(optimizer: OptimizerConfig, step: int, steps: float) -> float:
-    warmup = round(optimizer.warmup * steps if optimizer.warmup < 1 else optimizer.warmup)
+    # A time limit gives a length that drifts from step to step. Rounding would make it jitter.
+    rounded = round if isinstance(steps, int) else float
+    warmup = rounded(optimizer.warmup * steps if optimizer.warmup < 1 else optimizer.warmup)
     if step <= warmup:
         return step / warmup
     if optimizer.schedule == "inverse_sqrt":
         return math.sqrt(max(warmup, 1) / step)
-    start = max(warmup, 1, round(steps * (1 - optimizer.decay_share)))
+    start = max(warmup, 1, rounded(steps * (1 - optimizer.decay_share)))
     if optimizer.decay_steps:
         start, steps = 0, optimizer.decay_steps
     if optimizer.schedule in ("constant", "adjust") or step <= start:
