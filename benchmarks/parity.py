@@ -46,8 +46,8 @@ def compare(name: str, peer: str, scratch: pathlib.Path) -> bool:
         same_ids &= prompter.ids([("user", PROMPT)], "") == expected["chat"].tolist()
     model = runtime.task.model
     hidden, _ = jax.jit(model.forward)(runtime.params, expected["tokens"][None])
-    table = np.asarray(model.lm_head(runtime.params).matrix)[: runtime.tokenizer.size]
-    errors = np.abs(np.asarray(hidden[0]) @ table.T - expected["logits"]).max(1)
+    logits = model.lm_head(runtime.params).logits(hidden)[0, :, : runtime.tokenizer.size]
+    errors = np.abs(np.asarray(logits) - expected["logits"]).max(1)
     # At a rare position float32 itself is off by more than 1e-3, for each side in its own way.
     their_rounding = np.abs(expected["logits"] - expected["exact"]).max(1)
     stepper = Stepper(model, runtime.params, runtime.mesh, prompter.context)

@@ -16,6 +16,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "most tokens to generate (default: 200; for a translation, 50 more than its source "
         "has)",
     },
+    "min_new_tokens": {"type": int, "metavar": "N", "help": "fewest tokens to generate"},
+    "no_repeat_ngram": {
+        "type": int,
+        "metavar": "N",
+        "help": "never let a sequence of N tokens occur twice; 0 turns it off",
+    },
     "beam": {
         "type": int,
         "metavar": "N",
@@ -24,7 +30,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "length_penalty": {
         "type": float,
         "metavar": "A",
-        "help": "in beam search, a hypothesis's log-probability is divided by ((5 + length) / 6)^A",
+        "help": "in beam search, a hypothesis's log-probability is divided by ((5 + length) / "
+        "6)^A, or by length^A in a Hugging Face encoder-decoder or a model that came with a beam "
+        "size",
     },
     "temperature": {
         "type": float,
@@ -82,7 +90,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     ),
 }
 
-GENERATING = tuple(_FLAGS)[:10]
+GENERATING = tuple(_FLAGS)[:12]
 PREDICTING = tuple(name for name in _FLAGS if name not in ("stride", "joined"))
 SCORING = ("beam", "length_penalty", "repetition_penalty", "stride", "joined")
 

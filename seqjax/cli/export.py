@@ -17,6 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="hf writes a folder that transformers loads (default: seqjax)",
     )
     parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="how the weights are stored (default: float32)",
+    )
+    parser.add_argument(
         "--average",
         type=int,
         metavar="N",
@@ -33,10 +39,10 @@ def run(options: argparse.Namespace) -> None:
 
     for key in options.overrides:
         if not key.startswith("mesh."):
-            raise UserError(f"{key} has no effect on export, which writes float32 weights.")
+            raise UserError(f"{key} has no effect on export. For narrower weights, give --dtype.")
     if options.average is not None and options.average < 1:
         raise UserError(f"--average must be at least 1, but is {options.average}.")
     runtime = open_runtime(options.model, overrides_of(options), options.average or 0)
     out = files.resolve(options.out)
-    runtime.export(out, options.format == "hf", options.pruned)
+    runtime.export(out, options.format == "hf", options.pruned, options.dtype)
     console.say(f"exported {runtime.stored.origin} to {out}")

@@ -84,7 +84,7 @@ def _sizes(given: Given, task: str, has_blocks: bool) -> Settings:
     settings = {"model.layers": given["DecoderLayerDepth" if task == "lm" else "EncoderLayerDepth"]}
     if task in ENCODER_DECODER_TASKS:
         settings |= {"model.decoder_layers": given["DecoderLayerDepth"], "decode.length_penalty": 0}
-    if task != "lm" and given["EnableSegmentEmbeddings"]:
+    if given["EnableSegmentEmbeddings"]:
         settings["model.segments"] = given["MaxSegmentNum"]
     widths = {name: given[name] for name in _by_side(task, "{}EmbeddingDim") if given[name]}
     widths |= {"HiddenSize": given["HiddenSize"]} if has_blocks else {}

@@ -89,20 +89,24 @@ class Registry(Mapping[str, Any]):
 #   pools                      it turns a text into one vector
 #   uses_cross_entropy         it learns to choose tokens or labels
 #   takes_lora                 model.lora_rank adapts it
+#   takes_head_layer           model.head_layer can stand before its classifier
 #   aligned_files              it reads files that match line by line, such as train.de and train.en
 #   documents                  it reads running text, prompts and chats
 #   tags_words, scores_pairs, ranks_documents   what it predicts
 _ENCODER_DECODER = "has_encoder has_decoder uses_cross_entropy aligned_files"
 _POOLED = "has_encoder pools uses_cross_entropy aligned_files"
+_HEADED = "takes_head_layer takes_lora"
 TASKS = Registry(
     {
         "lm": "seqjax.tasks.lm.task:LanguageModelling "
         "has_decoder uses_cross_entropy takes_lora documents",
         "seq2seq": f"seqjax.tasks.seq2seq.task:Seq2Seq {_ENCODER_DECODER} takes_lora",
         "tag-text": f"seqjax.tasks.seq2seq.tag_text:TagText {_ENCODER_DECODER} pools",
-        "classify": f"seqjax.tasks.encoder.classify:Classification {_POOLED}",
-        "label": "seqjax.tasks.encoder.label:Labelling has_encoder uses_cross_entropy tags_words",
-        "similarity": f"seqjax.tasks.encoder.similarity:Similarity {_POOLED} scores_pairs",
+        "classify": f"seqjax.tasks.encoder.classify:Classification {_POOLED} {_HEADED}",
+        "label": "seqjax.tasks.encoder.label:Labelling has_encoder uses_cross_entropy tags_words "
+        + _HEADED,
+        "similarity": f"seqjax.tasks.encoder.similarity:Similarity {_POOLED} scores_pairs "
+        "takes_lora",
         "retrieval": "seqjax.tasks.retrieval.task:Retrieval has_encoder pools ranks_documents",
     }
 )
@@ -150,6 +154,8 @@ ACTIVATIONS = Registry(
         "leaky_relu": "jax.nn:leaky_relu",
         "silu": "jax.nn:silu",
         "swiglu": "jax.nn:silu gated",
+        "geglu": "jax.nn:gelu gated",
+        "geglu_exact": "seqjax.ops.activations:gelu_exact gated",
     }
 )
 
@@ -164,7 +170,16 @@ OPTIMIZERS = Registry(
     }
 )
 
-# Hugging Face's families, by their model_type.
+# Hugging Face's families, by their model_type. An export takes the first that fits.
 FAMILIES = Registry(
-    {name: f"seqjax.storage.huggingface.{name}:FAMILY" for name in ("gpt2", "llama", "bert")}
+    {
+        name: f"seqjax.storage.huggingface.{kind}.{name.replace('-', '_')}:FAMILY"
+        for kind, names in {
+            "decoders": "gpt2 llama qwen3 qwen2 mistral smollm3 gemma2 gemma3_text gpt_neox "
+            "mixtral qwen3_moe",
+            "encoder_decoders": "t5 bart marian",
+            "encoders": "bert roberta xlm-roberta distilbert mpnet modernbert",
+        }.items()
+        for name in names.split()
+    }
 )

@@ -22,7 +22,6 @@ DECODER_TASKS = TASKS.having("has_decoder")
 ENCODER_DECODER_TASKS = TASKS.having("has_encoder", "has_decoder")
 POOLING_TASKS = TASKS.having("pools")
 CROSS_ENTROPY_TASKS = TASKS.having("uses_cross_entropy")
-SUPERVISED_TASKS = TASKS.having("has_encoder", "uses_cross_entropy")
 DOCUMENT_TASKS = TASKS.having("documents")
 ALIGNED_TASKS = TASKS.having("aligned_files")
 RETRIEVAL_TASKS = TASKS.having("ranks_documents")
@@ -105,6 +104,11 @@ class DataConfig:
         0,
         "size of the source vocabulary to train; 0 means data.vocab_size",
         at_least=0,
+        tasks=ENCODER_DECODER_TASKS,
+    )
+    source_prefix: str = setting(
+        "",
+        'text that is put before every source, such as T5\'s "translate English to German: "',
         tasks=ENCODER_DECODER_TASKS,
     )
     lowercase: bool = setting(
@@ -217,13 +221,28 @@ class ModelConfig(ExtensibleSection):
         at_least=0,
         blocks=True,
     )
+    decoder_heads: int = setting(
+        0,
+        "number of attention heads in the decoder of an encoder-decoder; 0 means model.heads",
+        at_least=0,
+        tasks=ENCODER_DECODER_TASKS,
+        blocks=True,
+    )
     head_width: int = setting(
         0, "size of each attention head; 0 means model.width / model.heads", at_least=0, blocks=True
     )
     mlp_width: int = setting(
         0,
-        "hidden size of the MLP; 0 means 4 × model.width, or about 8/3 × model.width for swiglu",
+        "hidden size of the MLP; 0 means 4 × model.width, or about 8/3 × model.width if it is "
+        "gated",
         at_least=0,
+        blocks=True,
+    )
+    decoder_mlp_width: int = setting(
+        0,
+        "hidden size of the MLP in the decoder of an encoder-decoder; 0 means model.mlp_width",
+        at_least=0,
+        tasks=ENCODER_DECODER_TASKS,
         blocks=True,
     )
     experts: int = setting(
@@ -234,6 +253,12 @@ class ModelConfig(ExtensibleSection):
     )
     experts_per_token: int = setting(
         1, "number of experts that each token is routed to", at_least=1, blocks=True
+    )
+    expert_width: int = setting(
+        0, "hidden size of each expert; 0 means model.mlp_width", at_least=0, blocks=True
+    )
+    normalize_experts: bool = setting(
+        False, "rescale the probabilities of a token's chosen experts to sum to 1", blocks=True
     )
     dense_layers: int = setting(
         0,
@@ -246,27 +271,110 @@ class ModelConfig(ExtensibleSection):
     )
     positions: str = setting(
         "learned",
-        "position encoding",
-        choices=("learned", "sinusoidal", "rotary", "none"),
+        "position encoding; sinusoidal has tensor2tensor's frequencies, and vaswani those of the "
+        "original paper",
+        choices=("learned", "sinusoidal", "rotary", "none", "vaswani"),
+        blocks=True,
+    )
+    position_offset: int = setting(
+        0,
+        "number of unused rows at the start of the learned position embedding",
+        at_least=0,
+        blocks=True,
+    )
+    relative_buckets: int = setting(
+        0,
+        "number of buckets of a learned relative position bias on the attention scores, as in T5; "
+        "0 means none",
+        at_least=0,
+        blocks=True,
+    )
+    relative_distance: int = setting(
+        128,
+        "keys at this distance or more share the last bucket of the relative position bias",
+        at_least=1,
         blocks=True,
     )
     rotary_base: float = setting(
         10000.0, "base of the rotary position frequencies (RoPE theta)", above=0, blocks=True
+    )
+    rotary_share: float = setting(
+        1.0, "share of each head's features that RoPE rotates", above=0, at_most=1, blocks=True
+    )
+    rotary_pattern: str = setting(
+        "1",
+        "which blocks have RoPE: a 1 or a 0 for each, repeated, such as 1110",
+        blocks=True,
+    )
+    rotary_scaling: str = setting(
+        "none",
+        "how RoPE is stretched to a longer context: linear slows every frequency, while llama3 and "
+        "yarn slow only the low ones",
+        choices=("none", "linear", "llama3", "yarn"),
+        blocks=True,
+    )
+    rotary_factor: float = setting(
+        1.0, "factor by which RoPE scaling divides a frequency", at_least=1, blocks=True
+    )
+    rotary_context: int = setting(
+        8192, "for llama3 and yarn scaling, the context length before it", at_least=1, blocks=True
+    )
+    rotary_slow_turns: float = setting(
+        1.0,
+        "a frequency that turns fewer times within model.rotary_context is scaled in full",
+        above=0,
+        blocks=True,
+    )
+    rotary_fast_turns: float = setting(
+        32.0,
+        "a frequency that turns more times within model.rotary_context is not scaled",
+        above=0,
+        blocks=True,
+    )
+    window: int = setting(
+        0,
+        "sliding window: a query sees only keys that are fewer than this many positions away; 0 "
+        "means all",
+        at_least=0,
+        blocks=True,
+    )
+    window_pattern: str = setting(
+        "1",
+        "which blocks have the sliding window: a 1 or a 0 for each, repeated, such as 111110",
+        blocks=True,
+    )
+    window_rotary_base: float = setting(
+        0.0,
+        "RoPE base of the blocks that have the window, which are then not scaled; 0 means the same "
+        "RoPE as the others",
+        at_least=0,
+        blocks=True,
     )
     norm: str = setting(
         "layer", "type of normalisation: LayerNorm or RMSNorm", choices=("layer", "rms")
     )
     norm_position: str = setting(
         "pre",
-        "pre normalises the input of each residual branch; post normalises after each residual sum",
-        choices=("pre", "post"),
+        "pre normalises the input of each residual branch; post normalises after each residual "
+        "sum; sandwich normalises each branch's input and its output",
+        choices=("pre", "post", "sandwich"),
         blocks=True,
+    )
+    first_norm: bool = setting(
+        True,
+        "normalise the input of the first block's attention; model.embedding_norm makes that "
+        "needless",
+        blocks=True,
+    )
+    parallel_branches: bool = setting(
+        False, "attention and the MLP both read the block's input", blocks=True
     )
     embedding_norm: bool = setting(False, "normalise the embeddings, as BERT does")
     norm_epsilon: float = setting(1e-5, "epsilon added to the variance in each norm", above=0)
     activation: str = setting(
         "gelu",
-        "activation of the MLP; gelu is the tanh approximation of GPT-2, and relu2 is squared ReLU",
+        "activation of the MLP; gelu is the tanh approximation of GPT-2, relu2 is squared ReLU, "
+        "and swiglu and geglu are gated",
         choices=ACTIVATIONS,
         blocks=True,
     )
@@ -278,7 +386,36 @@ class ModelConfig(ExtensibleSection):
     )
     mlp: str = setting("standard", "type of MLP; plugins can add others", choices=MLPS, blocks=True)
     qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys", blocks=True)
+    attention_scale: float = setting(
+        0.0,
+        "factor on the attention scores; 0 means 1 / the square root of the head size",
+        at_least=0,
+        blocks=True,
+    )
+    attention_cap: float = setting(
+        0.0,
+        "soft cap c on the attention scores, which become c × tanh(score / c); 0 means none",
+        at_least=0,
+        blocks=True,
+    )
     bias: bool = setting(True, "use biases in the linear layers and in LayerNorm")
+    attention_bias: str = setting(
+        "auto",
+        "which projections of the attention have biases: none, qkv (all but the output) or all; "
+        "auto follows model.bias",
+        choices=("auto", "none", "qkv", "all"),
+        blocks=True,
+    )
+    logit_scale: float = setting(1.0, "factor on the logits", above=0, tasks=DECODER_TASKS)
+    logit_bias: bool = setting(
+        False, "add a learned bias to the logits", tasks=ENCODER_DECODER_TASKS
+    )
+    logit_cap: float = setting(
+        0.0,
+        "soft cap c on the logits, which become c × tanh(logit / c); 0 means none",
+        at_least=0,
+        tasks=DECODER_TASKS,
+    )
     tie_embeddings: bool = setting(True, "the LM head shares its weights with the token embedding")
     scale_embeddings: bool = setting(
         False, "multiply the token embeddings by the square root of the width"
@@ -308,12 +445,11 @@ class ModelConfig(ExtensibleSection):
         "number of segment (token type) embeddings, for the texts of a pair or the stretches "
         "between [SEP] tokens; 0 means none",
         at_least=0,
-        tasks=ENCODER_TASKS,
     )
     tag_embeddings: bool = setting(
         False,
         "add the embedding of a tag <X> to every token between <X> and </X>",
-        tasks=SUPERVISED_TASKS,
+        tasks=CROSS_ENTROPY_TASKS,
     )
     pointer: bool = setting(
         False,
@@ -357,6 +493,12 @@ class ModelConfig(ExtensibleSection):
         "dense layer and tanh",
         choices=("mean", "cls", "max", "pooler"),
         tasks=POOLING_TASKS,
+    )
+    head_layer: str = setting(
+        "none",
+        "a dense layer before the classifier, followed by ReLU, or by GELU and a norm",
+        choices=("none", "relu", "gelu_norm"),
+        tasks=TASKS.having("takes_head_layer"),
     )
     unit_vectors: bool = setting(
         False,
@@ -426,6 +568,46 @@ class ModelConfig(ExtensibleSection):
         return min(self.dense_layers, self.layers) if self.experts > 1 else self.layers
 
     @property
+    def windowed_blocks(self) -> tuple[bool, ...]:
+        return _repeated(self.window_pattern if self.window else "0", self.layers)
+
+    def keys_seen(self, length: int) -> int:
+        """The most keys that a query sees in a sequence of `length`, summed over the blocks."""
+        return sum(min(length, self.window) if each else length for each in self.windowed_blocks)
+
+    @property
+    def rotated_blocks(self) -> tuple[bool, ...]:
+        return _repeated(self.rotary_pattern, self.layers)
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rotary_share)
+
+    @property
+    def attention_biases(self) -> str:
+        if self.attention_bias == "auto":
+            return "all" if self.bias else "none"
+        return self.attention_bias
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.logit_cap or self.logit_bias or self.logit_scale != 1)
+
+    @property
+    def expert_size(self) -> int:
+        return self.expert_width or self.mlp_size
+
+    @property
+    def of_decoder(self) -> "ModelConfig":
+        """The settings as the decoder of an encoder-decoder sees them."""
+        return dataclasses.replace(
+            self,
+            layers=self.decoder_layers or self.layers,
+            heads=self.decoder_heads or self.heads,
+            mlp_width=self.decoder_mlp_width or self.mlp_width,
+        )
+
+    @property
     def is_gated(self) -> bool:
         return ACTIVATIONS.has(self.activation, "gated")
 
@@ -442,6 +624,10 @@ class ModelConfig(ExtensibleSection):
         # SwiGLU has three matrices, so 8/3 gives it the parameters of the usual two.
         gated = -(-8 * self.width // (3 * 64)) * 64
         return self.mlp_width or (gated if self.is_gated else 4 * self.width)
+
+
+def _repeated(pattern: str, count: int) -> tuple[bool, ...]:
+    return tuple(pattern[index % len(pattern)] == "1" for index in range(count))
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection
 
 from seqjax.config import lists, values
 from seqjax.config.registry import DECODERS, LANGUAGE_MODELS, OPTIMIZERS
 from seqjax.config.schema import (
     ENCODER_DECODER_TASKS,
+    ENCODER_TASKS,
     KEYS,
     RETRIEVAL_TASKS,
     SIZED_KINDS,
@@ -23,6 +25,8 @@ from seqjax.errors import UserError
 def validate(config: Config) -> None:
     if config.has_blocks:
         validate_model(config.model)
+        if config.model.decoder_heads:
+            validate_model(config.model.of_decoder)
     for holds, message in _contradictions(config):
         if holds:
             raise UserError(message)
@@ -102,6 +106,41 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             "the tokenizer trigram keeps no order, so only retrieval can use it.",
         ),
         (
+            model.parallel_branches
+            and (model.norm_position == "post" or config.task in ENCODER_DECODER_TASKS),
+            "model.parallel_branches works neither with post-norm nor in an encoder-decoder.",
+        ),
+        (
+            model.adjusts_logits
+            and (
+                model.pointer
+                or model.classes
+                or not any("transformer" in t for t in model_traits[-1:])
+            ),
+            "model.logit_scale, model.logit_bias and model.logit_cap need a Transformer without "
+            "model.pointer or model.classes.",
+        ),
+        (
+            model.pointer and (model.attention_cap or model.attention_scale),
+            "model.pointer does not work with model.attention_cap or model.attention_scale.",
+        ),
+        (
+            (model.segments or model.tag_embeddings)
+            and config.task not in ENCODER_TASKS
+            and (model.decoder != "transformer" or config.batch.layout == "packed"),
+            "in a language model, model.segments and model.tag_embeddings need "
+            "model.decoder=transformer, and a sequence for each example: leave out batch.layout.",
+        ),
+        (
+            model.rotary_factor != 1 and model.rotary_scaling == "none",
+            "model.rotary_factor has no effect unless model.rotary_scaling is set.",
+        ),
+        (
+            not model.window and (model.window_pattern != "1" or model.window_rotary_base),
+            "model.window_pattern and model.window_rotary_base have no effect without "
+            "model.window.",
+        ),
+        (
             model.coverage and not DECODERS.has(model.decoder, "coverage"),
             "model.coverage needs model.decoder=lstm.",
         ),
@@ -126,8 +165,12 @@ def _contradictions(config: Config) -> list[tuple[object, str]]:
             f"model.dense_layers ({model.dense_layers}) leaves no block for the experts.",
         ),
         (
-            not has_experts and (loss.balance or model.dense_layers),
-            "loss.balance and model.dense_layers have no effect unless model.experts is above 1.",
+            not has_experts
+            and (
+                loss.balance or model.dense_layers or model.expert_width or model.normalize_experts
+            ),
+            "loss.balance, model.dense_layers, model.expert_width and model.normalize_experts have "
+            "no effect unless model.experts is above 1.",
         ),
         (
             model.mlp != ModelConfig.mlp and not model.dense_blocks,
@@ -230,12 +273,21 @@ def validate_model(model: ModelConfig) -> None:
             f"model.kv_heads ({model.kv_heads}) does not divide model.heads ({model.heads}).\n"
             f"These would: {divisors(model.heads)}."
         )
-    if model.positions == "rotary" and model.head_size % 2:
+    for key in ("window_pattern", "rotary_pattern"):
+        if not re.fullmatch("[01]+", pattern := getattr(model, key)):
+            raise UserError(f'model.{key} must be of 1s and 0s, such as 110, but is "{pattern}".')
+    if model.positions == "rotary" and (model.rotary_size % 2 or not model.rotary_size):
         raise UserError(
-            f"rotary positions need an even head size, but it is {model.head_size}.\n"
-            "Change model.heads or model.width."
+            f"rotary positions need an even head size, but it is {model.rotary_size}.\n"
+            "Change model.heads, model.width or model.rotary_share."
         )
-    if model.positions == "sinusoidal" and model.width % 2:
+    if model.rotary_fast_turns <= model.rotary_slow_turns:
+        raise UserError("model.rotary_fast_turns must be above model.rotary_slow_turns.")
+    if model.relative_buckets and not 4 <= model.relative_buckets < 2 * model.relative_distance:
+        raise UserError(
+            "model.relative_buckets must be from 4 to below twice model.relative_distance."
+        )
+    if model.positions in ("sinusoidal", "vaswani") and model.width % 2:
         raise UserError(f"sinusoidal positions need an even model.width, but it is {model.width}.")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 PIECE = 1 << 16
 """Longer documents are split into pieces of at most this many characters, to bound memory."""
@@ -68,6 +68,25 @@ class Metadata(TypedDict, total=False):
     """The size of the source vocabulary, or 0 if both sides share one vocabulary."""
     longest_target: int
     """The tokens of the longest target in a sample of the training data, with its end token."""
+    target_lead: list[int]
+    """The tokens before every target, if those are not just the end token."""
+
+    # Pretrained models.
+    generation: dict[str, Any]
+    """Its defaults for decoding: the fields of "sampling", "beam", "constraints" and "limits", the
+    "stop" strings, and the "refusal" of a setting that seqjax lacks."""
+    refusal: str
+    """Why it would not give its own results here. Fine-tuning from it is still possible."""
+    task_settings: dict[str, dict[str, Any]]
+    """For a task, the model.* keys of the head that the model's family usually has."""
+    pair_separators: int
+    """The number of end tokens between the texts of a pair, if it is not 1."""
+    has_pooler: bool
+    """Whether its files hold a pooler, though `pooling_is_open`."""
+    similarity: str
+    """How its vectors are compared, if not by cosine: "dot", "euclidean" or "manhattan"."""
+    head_output: str
+    """For a ready head: "labels"; or for one that gives a single score, "logit" or "sigmoid"."""
 
     # Retrieval.
     negatives: int

@@ -3,7 +3,7 @@
 Each prompt keeps `width` (the beam size) unfinished hypotheses. At every step:
 
 1. Each hypothesis is extended by every token, and the prompt's 2 × width likeliest extensions are
-   kept. A hypothesis has only one way to end, so at least `width` of these go on.
+   kept, and `width` more for each further end token. So at least `width` of these go on.
 2. Those among the first `width` that end, by the end token or at the limit, are finished. Their
    log-probability is divided by the length penalty.
 3. The `width` likeliest of the others are the new unfinished hypotheses.
@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.decoding.generation import Prompts, fill_batch, mark_seen, shrinks_at
+from seqjax.decoding.constraints import Constraints
+from seqjax.decoding.generation import Prompts, as_history, fill_batch, mark_seen, shrinks_at
 from seqjax.decoding.sampling import penalise
 from seqjax.decoding.stepper import (
     AutoregressiveModel,
@@ -35,6 +36,13 @@ class Beam:
     width: int = 1
     length_penalty: float = 1.0
     n_best: int = 1
+    stopping: str = ""
+    """Set for a pretrained model, whose settings were tuned for the search of transformers.
+
+    The length penalty is then a plain power, and step 4 looks at `width` finished hypotheses.
+    "exact" is step 4 as above. "likely" takes the present length for a hypothesis's last, and
+    "early" also stops as soon as `width` have finished.
+    """
 
     def __post_init__(self) -> None:
         if self.width < 1:
@@ -48,7 +56,12 @@ class Beam:
 
     def divisor(self, length: Any) -> Any:
         """The length penalty of Wu et al. (2016). The length counts the end token."""
-        return ((5 + length) / 6) ** self.length_penalty
+        return (length if self.stopping else (5 + length) / 6) ** self.length_penalty
+
+    @property
+    def finished(self) -> int:
+        """How many finished hypotheses are kept."""
+        return self.width if self.stopping else self.n_best
 
 
 class Hypothesis(NamedTuple):
@@ -75,23 +88,29 @@ class _Search(NamedTuple):
     """[prompts]: the length of each prompt."""
     limits: Any
     is_active: Any
+    prompts: Any
+    """[prompts, context], for a ban on repeats."""
 
 
 class _Rules(NamedTuple):
     beam: Beam
-    end_id: int
+    constraints: Constraints
     repetition_penalty: float
 
 
 def beam_search(
-    stepper: Stepper, prompts: Prompts, beam: Beam, end_id: int, repetition_penalty: float = 1
+    stepper: Stepper,
+    prompts: Prompts,
+    beam: Beam,
+    constraints: Constraints,
+    repetition_penalty: float = 1,
 ) -> list[list[Hypothesis]]:
     """Each prompt's n-best list, best first. A prompt and its limit must fit the context."""
     results = [[Hypothesis(0.0, [])] for _ in prompts.texts]
     active = [number for number, limit in enumerate(prompts.limits) if limit]
     if not active:
         return results
-    rules, width = _Rules(beam, end_id, repetition_penalty), beam.width
+    rules, width = _Rules(beam, constraints, repetition_penalty), beam.width
 
     slots = fill_batch(active)  # The prompt that each group of `width` rows belongs to.
     texts = [list(prompts.texts[number]) for number in slots]
@@ -106,7 +125,7 @@ def beam_search(
         )
         for number in active:
             if not is_active[slot := slots.index(number)]:
-                results[number] = _hypotheses(scores[slot], hypotheses[slot])
+                results[number] = _hypotheses(scores[slot], hypotheses[slot])[: beam.n_best]
         active = [number for number in active if is_active[slots.index(number)]]
         if not active:
             return results
@@ -129,10 +148,10 @@ def beam_search(
 def _new_search(
     texts: list[list[int]], limits: list[int], rules: _Rules, stepper: Stepper, vocab: int
 ) -> _Search:
-    count, width, n_best = len(texts), rules.beam.width, rules.beam.n_best
+    count, width, n_best = len(texts), rules.beam.width, rules.beam.finished
     seen = None
     if rules.repetition_penalty != 1:
-        seen = mark_seen(texts, vocab, rules.end_id)[:, None].repeat(width, 1)
+        seen = mark_seen(texts, vocab, rules.constraints.end_ids)[:, None].repeat(width, 1)
     # All hypotheses begin alike, so only the first may be extended.
     totals = np.full((count, width), -np.inf, np.float32)
     totals[:, 0] = 0
@@ -146,6 +165,7 @@ def _new_search(
         starts=np.array([len(text) for text in texts], np.int32),
         limits=np.array(limits, np.int32),
         is_active=np.ones(count, bool),
+        prompts=as_history(texts, stepper.context, rules.constraints),
     )
 
 
@@ -210,32 +230,35 @@ def _follow(cached: jax.Array, parents: jax.Array) -> jax.Array:
 def _extend(rules: _Rules, search: _Search, logits: jax.Array, length: Any) -> _Search:
     """Steps 1 to 4, for hypotheses of `length` tokens. `logits` is [prompts, width or 1, vocab]."""
     beam, (count, width) = rules.beam, search.totals.shape
-    prompt, rank = jnp.arange(count)[:, None], jnp.arange(2 * width)
+    candidates = min(max(2, 1 + len(rules.constraints.end_ids)) * width, width * logits.shape[2])
+    prompt, rank = jnp.arange(count)[:, None], jnp.arange(candidates)
 
-    # 1. Each of these is [prompts, 2 × width], likeliest first.
-    if search.seen is not None:
-        logits = penalise(logits, search.seen, rules.repetition_penalty)
-    every = search.totals[..., None] + jax.nn.log_softmax(logits)
-    totals, flat = jax.lax.top_k(every.reshape(count, -1), 2 * width)
+    # 1. Each of these is [prompts, candidates], likeliest first.
+    every = search.totals[..., None] + _log_probabilities(rules, search, logits, length)
+    totals, flat = jax.lax.top_k(every.reshape(count, -1), candidates)
     parents, tokens = jnp.divmod(flat, logits.shape[2])
     hypotheses = search.hypotheses[prompt, parents].at[:, :, length].set(tokens)
 
     # 2. On a tie, the hypothesis that finished first stays ahead.
-    ends = (tokens == rules.end_id) | (search.limits[:, None] == length + 1)
+    ends = rules.constraints.ends(tokens) | (search.limits[:, None] == length + 1)
     finishes = ends & (rank < width) & search.is_active[:, None]
     scores = jnp.where(finishes, totals / beam.divisor(length + 1), -jnp.inf)
-    best_scores, best = jax.lax.top_k(jnp.hstack([search.best_scores, scores]), beam.n_best)
+    best_scores, best = jax.lax.top_k(jnp.hstack([search.best_scores, scores]), beam.finished)
     best_hypotheses = jnp.concatenate([search.best_hypotheses, hypotheses], 1)[prompt, best]
 
     # 3.
-    _, kept = jax.lax.top_k(jnp.where(ends, -2.0 * width, 0) - rank, width)
+    _, kept = jax.lax.top_k(jnp.where(ends, -1.0 * candidates, 0) - rank, width)
     totals, parents = jnp.where(ends, -jnp.inf, totals)[prompt, kept], parents[prompt, kept]
     seen = search.seen
     if seen is not None:
         seen = seen[prompt, parents].at[prompt, jnp.arange(width), tokens[prompt, kept]].set(True)
 
     # 4. A log-probability can only fall, so the best score still possible has the largest divisor.
-    hope = totals.max(1) / beam.divisor(search.limits)
+    hope = totals.max(1) / beam.divisor(
+        search.limits if beam.stopping in ("", "exact") else length + 1
+    )
+    if beam.stopping == "early":
+        hope = jnp.where(best_scores[:, -1] > -jnp.inf, -jnp.inf, hope)
     return search._replace(
         totals=totals,
         hypotheses=hypotheses[prompt, kept],
@@ -245,3 +268,24 @@ def _extend(rules: _Rules, search: _Search, logits: jax.Array, length: Any) -> _
         best_hypotheses=best_hypotheses,
         is_active=search.is_active & (hope > best_scores[:, -1]),
     )
+
+
+def _log_probabilities(rules: _Rules, search: _Search, logits: jax.Array, length: Any) -> jax.Array:
+    """[prompts, width, vocab], with the repetition penalty and the constraints."""
+    (count, width), penalty = search.totals.shape, rules.repetition_penalty
+    if search.seen is None:
+        scores = jax.nn.log_softmax(logits)
+    elif rules.beam.stopping:  # transformers penalises the log-probabilities.
+        scores = penalise(jax.nn.log_softmax(logits), search.seen, penalty)
+    else:
+        scores = jax.nn.log_softmax(penalise(logits, search.seen, penalty))
+    history = search.prompts
+    if history is not None:
+        places, starts = jnp.arange(history.shape[1]), search.starts[:, None, None]
+        new = jnp.take_along_axis(search.hypotheses, jnp.maximum(places - starts, 0), 2)
+        history = jnp.where(places < starts, history[:, None], new).reshape(count * width, -1)
+    scores = jnp.broadcast_to(scores, (count, width, scores.shape[2])).reshape(count * width, -1)
+    counts = (search.starts + length, jnp.full(count, length), search.limits - length)
+    lengths, generated, remaining = (each.repeat(width) for each in counts)
+    scores = rules.constraints.apply(scores, lengths, generated, remaining, history)
+    return scores.reshape(count, width, -1)

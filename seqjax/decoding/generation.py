@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.decoding.constraints import Constraints
 from seqjax.decoding.sampling import Sampling, choose
 from seqjax.decoding.stepper import (
     AutoregressiveModel,
@@ -61,15 +62,22 @@ def shrinks_at(slots: int) -> int:
     return slots // 4 if slots > 4 else 0
 
 
-def mark_seen(texts: Sequence[Sequence[int]], vocab: int, end_id: int) -> np.ndarray:
+def mark_seen(texts: Sequence[Sequence[int]], vocab: int, end_ids: Sequence[int]) -> np.ndarray:
     """[batch, vocab]: the tokens that a repetition penalty applies to.
 
-    It spares the end token, which also stands before a text.
+    It spares the end tokens, one of which may also stand before a text.
     """
     seen = np.zeros((len(texts), vocab), bool)
     for is_seen, text in zip(seen, texts, strict=True):
         is_seen[text] = True
-    return seen & (np.arange(vocab) != end_id)
+    return seen & ~np.isin(np.arange(vocab), end_ids)
+
+
+def as_history(texts: Sequence[Sequence[int]], context: int, constraints: Constraints) -> Any:
+    """[batch, context]: each text's latest tokens, if the constraints look at them."""
+    if not constraints.no_repeat_ngram:
+        return None
+    return np.array([[*text[-context:], *[0] * (context - len(text))] for text in texts], np.int32)
 
 
 class _SamplingState(NamedTuple):
@@ -82,6 +90,9 @@ class _SamplingState(NamedTuple):
     """How many more tokens the sequence may get."""
     draws: Any
     seen: Any
+    history: Any = None
+    """[batch, context]: the latest tokens, for a ban on repeats."""
+    lengths: Any = None
 
 
 class Generation:
@@ -94,11 +105,11 @@ class Generation:
         sampling: Sampling,
         seed: int,
         sequence_numbers: Sequence[int],
-        end_id: int = -1,
+        constraints: Constraints = Constraints(),  # noqa: B008
     ):
-        """A sequence ends at its limit, or with `end_id`."""
+        """A sequence ends at its limit, or with one of the end tokens."""
         self._stepper, self._prompts, self._sampling = stepper, prompts, sampling
-        self._end_id = end_id
+        self._constraints = constraints
         self.sequences = [list(text) for text in prompts.texts]
         self.active = [row for row, limit in enumerate(prompts.limits) if limit]
         self._seed, self._sequence_numbers = seed, sequence_numbers
@@ -122,7 +133,9 @@ class Generation:
             self.sequences[row] += new
             added[row] = len(new)
         self.active = [
-            row for row in added if self._remaining(row) and self.sequences[row][-1] != self._end_id
+            row
+            for row in added
+            if self._remaining(row) and self.sequences[row][-1] not in self._constraints.end_ids
         ]
         return added
 
@@ -155,7 +168,9 @@ class Generation:
             positions=np.where(remaining, [len(text) - 1 for text in texts], 0).astype(np.int32),
             remaining=remaining,
             draws=np.array(draws, np.uint32),
-            seen=mark_seen(texts, self._vocab, self._end_id) if is_penalised else None,
+            seen=mark_seen(texts, self._vocab, self._constraints.end_ids) if is_penalised else None,
+            history=as_history(texts, self._stepper.context, self._constraints),
+            lengths=np.array([len(text) for text in texts], np.int32),
         )
 
     def _read(self, slides: bool) -> np.ndarray:
@@ -167,8 +182,9 @@ class Generation:
             context if slides else prompts.capacity,
         )
         self._vocab = logits.shape[1]
-        state = self._state()
-        return np.asarray(choose(self._sampling, logits, state.seen, state.draws))[:, None]
+        return np.asarray(_next_token(self._sampling, self._constraints, logits, self._state()))[
+            :, None
+        ]
 
     def _sample(self, most: int) -> np.ndarray:
         state = self._state()
@@ -177,25 +193,38 @@ class Generation:
         )
         count = min(most, room, LONGEST_RUN)
         tokens, sequence_cache = self._stepper.run(
-            sample_run, self._sampling, sequence_cache, source_cache, state, self._end_id, count
+            sample_run,
+            (self._sampling, self._constraints),
+            sequence_cache,
+            source_cache,
+            state,
+            count,
         )
         self._cache = sequence_cache, source_cache
         return np.asarray(tokens)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _next_token(
+    sampling: Sampling, constraints: Constraints, logits: jax.Array, state: _SamplingState
+) -> jax.Array:
+    generated = state.draws[:, 2]
+    logits = constraints.apply(logits, state.lengths, generated, state.remaining, state.history)
+    return choose(sampling, logits, state.seen, state.draws)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), donate_argnums=3)
 def sample_run(
     model: AutoregressiveModel,
     weights: Any,
-    sampling: Sampling,
+    rules: tuple[Sampling, Constraints],
     sequence_cache: Any,
     source_cache: Any,
     state: _SamplingState,
-    end_id: jax.Array,
     count: jax.Array,
 ) -> tuple[jax.Array, Any]:
     """Up to `count` tokens for each sequence: [batch, LONGEST_RUN], with -1 where there is none."""
-    slots = len(state.last)
+    slots, (sampling, constraints) = len(state.last), rules
 
     def goes_on(carry: Any) -> jax.Array:
         index, _, state, _ = carry
@@ -206,14 +235,18 @@ def sample_run(
         logits, sequence_cache = next_logits(
             model, weights, (sequence_cache, source_cache), state.last, state.positions
         )
-        token = choose(sampling, logits, state.seen, state.draws)
-        is_active = state.remaining > 0
+        token = _next_token(sampling, constraints, logits, state)
+        is_active, history = state.remaining > 0, state.history
+        if history is not None:
+            history = history.at[jnp.arange(slots), state.lengths].set(token, mode="drop")
         state = _SamplingState(
             last=token,
             positions=state.positions + is_active,
-            remaining=jnp.where(is_active & (token != end_id), state.remaining - 1, 0),
+            remaining=jnp.where(is_active & ~constraints.ends(token), state.remaining - 1, 0),
             draws=state.draws.at[:, 2].add(1),
             seen=None if state.seen is None else state.seen.at[jnp.arange(slots), token].set(True),
+            history=history,
+            lengths=state.lengths + 1,
         )
         return (
             index + 1,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -60,7 +61,12 @@ class Stepper:
     def __init__(self, model: AutoregressiveModel, params: Any, mesh: Mesh, context: int):
         self.context, self._model, self._mesh = context, model, mesh
         self.kernels = model.kernels
-        self._weights = self.call(_for_decoding, model, params)
+        given = jax.tree.leaves(params)
+        self._weights = jax.tree.map(
+            lambda x: given[x.index] if isinstance(x, _Unchanged) else x,
+            self.call(_for_decoding, model, params),
+            is_leaf=lambda x: isinstance(x, _Unchanged),
+        )
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a jitted function on the model's mesh."""
@@ -97,10 +103,19 @@ class Stepper:
         return self.call(take_rows, cache[0], rows), self.call(take_rows, cache[1], sources)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Unchanged:
+    """Stands for a parameter in a program's result, where the array itself would be copied."""
+
+    index: int
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _for_decoding(model: AutoregressiveModel, params: Any) -> Any:
     head = jax.tree.map(lambda x: x.astype(model.kernels.dtype), model.lm_head(params))
-    return model.for_decoding(params), head
+    given = {id(x): _Unchanged(n) for n, x in enumerate(jax.tree.leaves(params))}
+    return jax.tree.map(lambda x: given.get(id(x), x), (model.for_decoding(params), head))
 
 
 def _logits(head: Any, hidden: Any) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqjax.decoding.beam import beam_search
+from seqjax.decoding.constraints import Constraints
 from seqjax.decoding.generation import LONGEST_RUN, Generation, Prompts, batch_size_for
 from seqjax.decoding.options import Decoding
 from seqjax.decoding.stepper import Stepper, round_up
@@ -70,10 +71,18 @@ class TextGenerator:
     def _generation(
         self, orders: Sequence[Order], decoding: Decoding, sequence_numbers: Sequence[int]
     ) -> Generation:
-        prompts, end_id = self._prompts(orders), self._tokenizer.end_id
+        prompts, constraints = self._prompts(orders), self._constraints(decoding)
         return Generation(
-            self._stepper, prompts, decoding.sampling, decoding.seed, sequence_numbers, end_id
+            self._stepper, prompts, decoding.sampling, decoding.seed, sequence_numbers, constraints
         )
+
+    def _constraints(self, decoding: Decoding) -> Constraints:
+        return decoding.constraints._replace(end_ids=self._tokenizer.end_ids)
+
+    def _text(self, ids: Sequence[int], prompt_length: int) -> str:
+        """Without the token that ended it, which need not be a special one."""
+        has_ended = len(ids) > prompt_length and ids[-1] in self._tokenizer.end_ids
+        return self._tokenizer.decode(ids[:-1] if has_ended else ids)
 
     def _pieces(
         self, generation: Generation, decoding: Decoding, by_token: bool
@@ -81,7 +90,7 @@ class TextGenerator:
         """Yields each sequence's new text once it is certain: after each token, or after each run
         of tokens.
         """
-        decode, end_id = self._tokenizer.decode, self._tokenizer.end_id
+        decode, end_ids = self._tokenizer.decode, self._tokenizer.end_ids
         # A token's text can depend on what precedes it, so the prompt is decoded along with it.
         starts = [len(decode(row)) for row in generation.sequences]
         shown = [0] * len(generation.sequences)
@@ -89,13 +98,13 @@ class TextGenerator:
             for row, added in generation.step(_SHORT_RUN if by_token else LONGEST_RUN).items():
                 ids = generation.sequences[row]
                 for end in range(len(ids) - added + 1 if by_token else len(ids), len(ids) + 1):
-                    text = decode(ids[:end])[starts[row] :]
+                    text = self._text(ids[:end], 0)[starts[row] :]
                     kept = _before_stop(text, decoding.stop)
                     if kept != text:
                         del ids[end:]
                         generation.finish(row)
                     is_last = end == len(ids) and row not in generation.active
-                    if is_last and kept == text and ids[-1] != end_id:
+                    if is_last and kept == text and ids[-1] not in end_ids:
                         self.unfinished += 1
                     certain = kept if is_last else _settled(kept, decoding.stop)
                     if len(certain) > shown[row]:
@@ -107,11 +116,19 @@ class TextGenerator:
     def _search(self, orders: Sequence[Order], decoding: Decoding) -> Iterator[list[Generated]]:
         decode, penalty = self._tokenizer.decode, decoding.sampling.repetition_penalty
         lists = beam_search(
-            self._stepper, self._prompts(orders), decoding.beam, self._tokenizer.end_id, penalty
+            self._stepper,
+            self._prompts(orders),
+            decoding.beam,
+            self._constraints(decoding),
+            penalty,
         )
         for (prompt, *_), found in zip(orders, lists, strict=True):
-            self.unfinished += self._tokenizer.end_id not in found[0].tokens and not decoding.stop
-            texts = (decode(prompt + tokens)[len(decode(prompt)) :] for _, tokens in found)
+            has_ended = not set(self._tokenizer.end_ids).isdisjoint(found[0].tokens)
+            self.unfinished += not has_ended and not decoding.stop
+            texts = (
+                self._text(prompt + tokens, len(prompt))[len(decode(prompt)) :]
+                for _, tokens in found
+            )
             yield [
                 Generated(_before_stop(text, decoding.stop), h.score, h.tokens)
                 for text, h in zip(texts, found, strict=True)

@@ -40,7 +40,7 @@ class _Talk:
     """A language model's side of an interactive session. A chat remembers its earlier turns."""
 
     def __init__(self, completer: Completer, options: Options):
-        self._completer, self._decoding = completer, SAMPLED.with_options(options)
+        self._completer, self._decoding = completer, completer.decoding(SAMPLED, options)
         self.is_chat = options.get("chat", completer.prompter.prefers_chat)
         self._history: list[Message] = []
         self._turns = itertools.count()

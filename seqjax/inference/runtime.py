@@ -12,7 +12,14 @@ from seqjax import console, files
 from seqjax.config import values
 from seqjax.config.loading import apply_overrides
 from seqjax.config.registry import TASKS
-from seqjax.config.schema import ENCODER_DECODER_TASKS, BatchConfig, Config, DataConfig, LossConfig
+from seqjax.config.schema import (
+    ENCODER_DECODER_TASKS,
+    ENCODER_TASKS,
+    BatchConfig,
+    Config,
+    DataConfig,
+    LossConfig,
+)
 from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
 from seqjax.errors import UserError
 from seqjax.inference.budget import tokens_per_device
@@ -39,6 +46,7 @@ _ADJUSTABLE = (
     "batch.length",
     "data.encoding",
     "data.columns",
+    "data.source_prefix",
     "data.source_lang",
     "data.target_lang",
     "data.line_documents",
@@ -57,6 +65,11 @@ class Runtime:
         Without `owns_process`, as in a library call, it is set only if an override asks for it.
         """
         overrides, metadata = values.flatten(overrides), stored.description.metadata
+        if "refusal" in metadata:
+            raise UserError(
+                f"{stored.origin} would not give its own results here: {metadata['refusal']}.\n"
+                "It can still be fine-tuned, with --init."
+            )
         config = for_this_machine(stored.description.config, overrides)
         if owns_process or "performance.compile_cache" in overrides:
             use_compile_cache(config.performance.compile_cache)
@@ -102,15 +115,16 @@ class Runtime:
             )
         return found
 
-    def export(self, out: files.Path, hugging_face: bool, pruned: bool) -> None:
+    def export(
+        self, out: files.Path, hugging_face: bool, pruned: bool, dtype: str = "float32"
+    ) -> None:
         description = self.stored.description
         if not pruned:
-            write_export(description, lambda: self.params, out, hugging_face)
+            write_export(description, lambda: self.params, out, hugging_face, dtype)
             return
         metadata, params = self.task.pruned(self.params)
-        write_export(
-            dataclasses.replace(description, metadata=metadata), lambda: params, out, hugging_face
-        )
+        description = dataclasses.replace(description, metadata=metadata)
+        write_export(description, lambda: params, out, hugging_face, dtype)
 
     def read_through(self, input_pieces: str | None, output_pieces: str | None) -> None:
         """Puts SentencePiece models around a vocabulary of their pieces."""
@@ -133,7 +147,10 @@ class Runtime:
                 texts = (
                     (where, text) for where, text, _ in to_run.values() if isinstance(text, str)
                 )
-                check_special_tokens(texts, self.config.model, self.task.metadata, reader)
+                are_whole = self.config.task in ENCODER_TASKS
+                check_special_tokens(
+                    texts, self.config.model, self.task.metadata, reader, are_whole
+                )
                 if to_run:
                     for number, prediction in predictor.predict(to_run, options):
                         found[number] = prediction

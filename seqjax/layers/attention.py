@@ -1,7 +1,8 @@
 """Self-attention, with grouped key and value heads, rotary positions and a KV cache."""
 
 import functools
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -14,8 +15,8 @@ from seqjax.layers.norm import Norm
 from seqjax.ops import dropout
 from seqjax.ops.attention import attention, first_keys
 from seqjax.ops.kernels import Kernels
-from seqjax.ops.plain_attention import Dropout, plain_attention
-from seqjax.ops.positions import rotate
+from seqjax.ops.plain_attention import PLAIN_SCORES, Dropout, Scores, plain_attention
+from seqjax.ops.positions import Rotary
 from seqjax.parallel.mesh import constrain
 
 
@@ -27,12 +28,22 @@ class AttentionInputs(struct.PyTreeNode):
     lengths: jax.Array | None = None
     """[batch]: the tokens of each sequence that are not padding."""
     causal: bool = struct.field(pytree_node=False, default=True)
+    layer: Any = 0
+    """The block's number. It is traced, except in decoding."""
+    scores: Scores = PLAIN_SCORES
+
+    def at_layer(self, layer: Any, config: ModelConfig) -> Self:
+        windowed: Any = config.windowed_blocks
+        has_window = windowed[0] if len(set(windowed)) == 1 else jnp.array(windowed)[layer]
+        return self.replace(layer=layer, scores=self.scores.replace(has_window=has_window))
 
     def mask(self, keys: int) -> jax.Array:
         """[batch or 1, length or 1, keys]: True where a query may see a key."""
         if self.causal or self.lengths is None:
-            return jnp.arange(keys) <= self.positions[:, :, None]
-        return first_keys(jnp.maximum(self.lengths, 1), keys)
+            visible = jnp.arange(keys) <= self.positions[:, :, None]
+        else:
+            visible = first_keys(jnp.maximum(self.lengths, 1), keys)
+        return self.scores.within_window(visible, self.positions)
 
 
 class KVCache(NamedTuple):
@@ -55,7 +66,9 @@ class Attention(nn.Module):
     heads: int
     kv_heads: int
     head_size: int
-    rotary_base: float | None
+    rotary: Rotary | None
+    query_factor: float
+    output_bias: bool
     qk_norm_epsilon: float | None
     dropout_rate: float
     linear: LinearSettings
@@ -63,14 +76,17 @@ class Attention(nn.Module):
 
     @classmethod
     def from_config(cls, config: ModelConfig, kernels: Kernels, name: str) -> Self:
+        linear = LinearSettings.from_config(config, kernels)
         return cls(
             heads=config.heads,
             kv_heads=config.key_heads,
             head_size=config.head_size,
-            rotary_base=config.rotary_base if config.positions == "rotary" else None,
+            rotary=Rotary.from_config(config),
+            query_factor=config.attention_scale * config.head_size**0.5 or 1,
+            output_bias=config.attention_biases == "all",
             qk_norm_epsilon=config.norm_epsilon if config.qk_norm else None,
             dropout_rate=config.attention_dropout,
-            linear=LinearSettings.from_config(config, kernels),
+            linear=replace(linear, bias=config.attention_biases != "none"),
             kernels=kernels,
             name=name,
             **config.plugin_fields(cls),
@@ -82,9 +98,8 @@ class Attention(nn.Module):
     ) -> tuple[jax.Array, KVCache | None]:
         """[batch, length, width] -> the same, and the cache with these tokens in it."""
         q, k, v = self.project_qkv(x, inputs)
-        if self.rotary_base:
-            q = rotate(q, inputs.positions, self.rotary_base)
-            k = rotate(k, inputs.positions, self.rotary_base)
+        if self.rotary:
+            q, k = (self.rotary(y, inputs.positions, inputs.layer) for y in (q, k))
         if cache is not None:
             cache = cache.write(k, v, inputs.positions)
             k, v = cache.keys.swapaxes(1, 2), cache.values.swapaxes(1, 2)
@@ -96,17 +111,23 @@ class Attention(nn.Module):
     ) -> jax.Array:
         """softmax(q kᵀ / √size) v, in the shape of q. With `is_cached`, k and v are the cache's."""
         if is_cached:
-            return self.attend_masked(q, k, v, inputs.mask(k.shape[1]), is_cached)
+            return self.attend_masked(q, k, v, inputs.mask(k.shape[1]), is_cached, inputs.scores)
         key_lengths = None if inputs.causal else inputs.lengths
-        return attention(q, k, v, key_lengths, self.kernels, self._dropout())
+        return attention(q, k, v, key_lengths, self.kernels, self._dropout(), inputs.scores)
 
     def attend_masked(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, is_cached: bool
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        mask: jax.Array,
+        is_cached: bool,
+        scores: Scores | None = None,
     ) -> jax.Array:
         """The same under any mask [batch or 1, length or 1, keys], without a fused kernel."""
         kernels = self.kernels.for_cache() if is_cached else self.kernels
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        return plain_attention(q, k, v, mask, kernels, self._dropout())
+        return plain_attention(q, k, v, mask, kernels, self._dropout(), scores or PLAIN_SCORES)
 
     def project_qkv(self, x: jax.Array, inputs: AttentionInputs) -> tuple[jax.Array, ...]:
         q = self.project(x, "query", self.heads)  # [batch, length, heads, size]
@@ -119,11 +140,12 @@ class Attention(nn.Module):
         y = constrain(y.reshape(*x.shape[:2], heads, -1), "batch", None, "heads", None)
         if self.qk_norm_epsilon and name != "value":
             y = Norm(epsilon=self.qk_norm_epsilon, axis="head_width", name=f"{name}_norm")(y)
-        return y
+        return y * self.query_factor if name == "query" and self.query_factor != 1 else y
 
     def project_out(self, mixed: jax.Array, width: int) -> jax.Array:
         joined = mixed.reshape(*mixed.shape[:2], -1)  # [batch, length, heads × size]
-        return Linear(width, ("heads", "width"), self.linear, name="output")(joined)
+        linear = replace(self.linear, bias=self.output_bias)
+        return Linear(width, ("heads", "width"), linear, name="output")(joined)
 
     def _dropout(self) -> Dropout | None:
         if not dropout.is_on(self, self.dropout_rate):

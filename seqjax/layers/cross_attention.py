@@ -6,12 +6,18 @@ import jax.numpy as jnp
 
 from seqjax.layers.attention import Attention, AttentionInputs, KVCache
 from seqjax.ops.attention import first_keys
+from seqjax.ops.plain_attention import Scores
 
 
 class CrossAttention(Attention):
     @nn.compact
     def __call__(  # type: ignore[override]
-        self, x: jax.Array, memory: jax.Array | KVCache, lengths: jax.Array, with_weights: bool
+        self,
+        x: jax.Array,
+        memory: jax.Array | KVCache,
+        lengths: jax.Array,
+        cap: float,
+        with_weights: bool,
     ) -> tuple[jax.Array, KVCache, jax.Array | None]:
         """`memory` is the encoder's states, or the keys and values that an earlier call returned.
 
@@ -20,7 +26,9 @@ class CrossAttention(Attention):
         """
         q = self.project(x, "query", self.heads)
         by_source = q.reshape(len(lengths), -1, *q.shape[2:])
-        inputs = AttentionInputs(jnp.arange(q.shape[1])[None], lengths, causal=False)
+        inputs = AttentionInputs(
+            jnp.arange(q.shape[1])[None], lengths, causal=False, scores=Scores(cap=cap)
+        )
         if isinstance(memory, KVCache):
             cache, (k, v) = memory, (y.swapaxes(1, 2) for y in memory)
             mixed = self.attend(by_source, k, v, inputs, is_cached=True).reshape(q.shape)

@@ -46,7 +46,11 @@ class LMHead(struct.PyTreeNode):
             # Plain cross-entropy has a kernel that takes the gradient along with the loss.
             settings = cross_entropy.Output(self.vocab_size, self.kernels, objective.smoothing)
             return cross_entropy.summed_loss(hidden, self.matrix, targets, weights, settings)
+        return self.loss_from_logits(hidden, targets, weights, objective)
 
+    def loss_from_logits(
+        self, hidden: Any, targets: jax.Array, weights: jax.Array, objective: Objective
+    ) -> jax.Array:
         def losses(hidden: Any, targets: jax.Array) -> jax.Array:
             return objective.losses(self.logits(hidden, training=True), targets, self.vocab_size)
 

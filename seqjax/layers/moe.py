@@ -20,10 +20,12 @@ _TILES_PER_EXPERT = 4
 
 
 class MoE(nn.Module):
-    """Each token gets Σ p × expert(x) over its likeliest experts. p is not renormalised."""
+    """Each token gets Σ p × expert(x) over its likeliest experts."""
 
     experts: int
     experts_per_token: int
+    normalizes: bool
+    """Whether the chosen p are rescaled to sum to 1."""
     hidden_size: int
     activation: Activation
     weight_init: Init
@@ -34,7 +36,8 @@ class MoE(nn.Module):
         return cls(
             experts=config.experts,
             experts_per_token=config.experts_per_token,
-            hidden_size=config.mlp_size,
+            normalizes=config.normalize_experts,
+            hidden_size=config.expert_size,
             activation=Activation.named(config.activation),
             weight_init=Init(config.init, config.layers),
             kernels=kernels,
@@ -49,6 +52,8 @@ class MoE(nn.Module):
         # In full precision, so that rounding rarely changes a token's route.
         shares = jax.nn.softmax(jnp.matmul(x, router, precision="highest"))
         chosen_shares, chosen = jax.lax.top_k(shares, self.experts_per_token)
+        if self.normalizes:
+            chosen_shares /= chosen_shares.sum(-1, keepdims=True)
         if lengths is not None:
             self.sow(BALANCE, "loss", _imbalance(shares, chosen, lengths))
 

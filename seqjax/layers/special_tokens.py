@@ -24,14 +24,21 @@ class SpecialTokens(NamedTuple):
         is_separator = _among(tokens, self.separators)
         return jnp.cumsum(is_separator, 1) - is_separator
 
-    def tag_vectors(self, tokens: jax.Array, vectors: jax.Array) -> jax.Array:
-        """For each ordinary token, the sum of the `vectors` of the tags that are open there."""
+    def tag_vectors(
+        self, tokens: jax.Array, vectors: jax.Array, positions: jax.Array | None = None
+    ) -> jax.Array:
+        """For each ordinary token, the sum of the `vectors` of the tags that are open there.
+
+        `positions` [batch or 1, length] picks some of the tokens.
+        """
         opens, closes = _among(tokens, self.opening), _among(tokens, self.closing)
-        depth = jnp.cumsum(opens - closes, 1)
+        depth, places = jnp.cumsum(opens - closes, 1), jnp.arange(tokens.shape[1])
+        positions = places[None] if positions is None else positions
         # [batch, token, tag]: a tag is open until the depth first falls below its own.
-        is_later = jnp.tri(tokens.shape[1], dtype=bool)
-        has_closed = jnp.cumsum(is_later & (depth[:, :, None] < depth[:, None]), 1) > 0
-        applies = is_later & ~has_closed & (opens[:, None] > 0) & (opens + closes == 0)[..., None]
+        is_earlier = places <= positions[:, :, None]
+        lowest = jax.lax.cummin(jnp.where(is_earlier, depth[:, None], len(places)), 2, reverse=True)
+        is_ordinary = jnp.take_along_axis(opens + closes == 0, positions, 1)[..., None]
+        applies = is_earlier & (lowest >= depth[:, None]) & (opens[:, None] > 0) & is_ordinary
         return jnp.matmul(applies.astype(vectors.dtype), vectors, precision="highest")
 
 

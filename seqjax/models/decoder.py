@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 
+from seqjax.config.schema import ModelConfig
 from seqjax.layers.attention import AttentionInputs
 from seqjax.layers.cross_attention import CrossAttention
 from seqjax.models import decoding, flops
@@ -30,6 +31,9 @@ class DecoderInputs(NamedTuple):
     """The encoder's states [sources, source length, width], unless the cache has them."""
     source_lengths: jax.Array
 
+    def at_layer(self, layer: Any, config: ModelConfig) -> "DecoderInputs":
+        return self._replace(self_attention=self.self_attention.at_layer(layer, config))
+
 
 class DecoderBlock(Block):
     @nn.compact
@@ -40,7 +44,11 @@ class DecoderBlock(Block):
         memory: Any = state.memory if state and inputs.memory is None else inputs.memory
         cross = CrossAttention.from_config(self.config, self.kernels, "cross")
         y, memory, attention = cross(
-            self.pre_norm(x, "cross_norm"), memory, inputs.source_lengths, self.config.pointer
+            self.pre_norm(x, "cross_norm"),
+            memory,
+            inputs.source_lengths,
+            self.config.attention_cap,
+            self.config.pointer,
         )
         x = self.mlp_branch(self.add_residual(x, y, "cross_norm"), inputs.self_attention)
         return x, DecoderState(cache, memory if state else None, attention)
@@ -66,7 +74,7 @@ class Decoder(Transformer):
         """
         x = self.finish_embedding(self.add_positions(vectors, positions))
         is_raw = isinstance(memory, jax.Array)
-        self_attention = AttentionInputs(positions, lengths)
+        self_attention = self.attention_inputs(positions, lengths, caches=cache)
         inputs = DecoderInputs(self_attention, memory if is_raw else None, source_lengths)
         if cache is None:
             hidden, stacked = self.run_blocks(x, inputs)

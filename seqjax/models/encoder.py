@@ -4,11 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from seqjax.layers.attention import AttentionInputs
+from seqjax.config.schema import ModelConfig
 from seqjax.layers.linear import Linear, LinearSettings
+from seqjax.layers.norm import Norm
 from seqjax.layers.special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
 from seqjax.models import flops
 from seqjax.models.gpt import Transformer
+from seqjax.ops.activations import gelu_exact
 from seqjax.ops.embedding import look_up
 
 
@@ -25,7 +27,7 @@ class Encoder(Transformer):
         """Tokens [batch, length], padded beyond `lengths`, to states [batch, length, width]."""
         positions = jnp.arange(tokens.shape[1])[None]
         x = self.embed(tokens, positions, segments)
-        states, _ = self.run_blocks(x, AttentionInputs(positions, lengths, causal=False))
+        states, _ = self.run_blocks(x, self.attention_inputs(positions, lengths, causal=False))
         return states.astype(jnp.float32)
 
     def embed(
@@ -66,3 +68,19 @@ class Pooling(nn.Module):
             dense = Linear(width, axes, self.linear, is_hidden=False, name="dense")
             return jnp.tanh(dense(states[:, 0]).astype(jnp.float32))
         return states[:, 0]
+
+
+class HeadLayer(nn.Module):
+    """The dense layer of `model.head_layer`, between the hidden states and a classifier."""
+
+    config: ModelConfig
+    linear: LinearSettings
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = Linear(x.shape[-1], ("width", "features"), self.linear, is_hidden=False, name="dense")(
+            x
+        )
+        if self.config.head_layer == "relu":
+            return jax.nn.relu(x)
+        return Norm.from_config(self.config, "norm")(gelu_exact(x))

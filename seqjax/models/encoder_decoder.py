@@ -1,6 +1,5 @@
 """An encoder and a decoder, each a Transformer or an LSTM, and optionally a pointer."""
 
-import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -8,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.config.registry import DECODERS, ENCODERS
+from seqjax.layers.adjusted_head import LOGIT_BIAS, AdjustedHead
 from seqjax.layers.linear import param
-from seqjax.layers.lm_head import LMHead
+from seqjax.layers.lm_head import LMHead, padded_vocab_size
 from seqjax.layers.pointer import PointerHead, PointerStates
 from seqjax.layers.special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
 from seqjax.models.base import AutoregressiveModel, Cache, Params
@@ -41,6 +41,15 @@ class EncoderDecoder(Transformer, AutoregressiveModel):
             self.token_embedding(self.vocab_size, is_lm_head=config.tie_embeddings)
         if not config.tie_embeddings:
             self.untied_lm_head(self.vocab_size)
+        if config.logit_bias:
+            param(
+                self,
+                LOGIT_BIAS,
+                zeros,
+                (padded_vocab_size(self.vocab_size),),
+                ("vocab",),
+                decays=False,
+            )
         if config.pointer:
             param(self, "pointer_gate", zeros, (config.width,), ("width",))
             param(self, "pointer_bias", zeros, (1,), ("features",), decays=False)
@@ -66,8 +75,7 @@ class EncoderDecoder(Transformer, AutoregressiveModel):
 
     @nn.nowrap
     def decoder(self, **scope: Any) -> Decoder:
-        layers = self.config.decoder_layers or self.config.layers
-        config = dataclasses.replace(self.config, layers=layers)
+        config = self.config.of_decoder
         return DECODERS[config.decoder](config=config, kernels=self.kernels, **scope)
 
     @nn.nowrap
@@ -93,7 +101,10 @@ class EncoderDecoder(Transformer, AutoregressiveModel):
         is_tied = self.config.tie_embeddings
         matrix = self._target_embedding(params) if is_tied else params["output_table"]
         head_type = PointerHead if self.config.pointer else LMHead
-        return head_type(matrix, self.vocab_size, self.kernels)
+        head = head_type(matrix, self.vocab_size, self.kernels)
+        return (
+            AdjustedHead.around(head, self.config, params) if self.config.adjusts_logits else head
+        )
 
     @nn.nowrap
     def flops_per_token(self, length: int) -> float:

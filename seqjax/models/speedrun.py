@@ -16,12 +16,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from seqjax.config.registry import ATTENTIONS
 from seqjax.layers.attention import AttentionInputs, KVCache
 from seqjax.layers.copying import CandidateInput, CandidateOutput
 from seqjax.layers.linear import param
 from seqjax.layers.lm_head import padded_vocab_size
 from seqjax.models.base import Cache, Params
+from seqjax.models.decoding import write_history
 from seqjax.models.gpt import GPT, Block
 from seqjax.ops.elementwise import normalize
 from seqjax.ops.embedding import look_up
@@ -41,7 +41,6 @@ class ValueInputs(AttentionInputs):
 class SpeedrunCache(NamedTuple):
     blocks: list[KVCache]
     history: jax.Array
-    """The tokens so far. As [batch, 1, capacity, 1], it grows along with the KV caches."""
 
 
 @functools.cache
@@ -59,13 +58,9 @@ def _with_value_embeddings(attention_type: Any) -> Any:
 
 
 class SpeedrunBlock(Block):
-    def attention_branch(
-        self, x: jax.Array, inputs: AttentionInputs, cache: KVCache | None
-    ) -> tuple[jax.Array, KVCache | None]:
-        attention_type = _with_value_embeddings(ATTENTIONS[self.config.attention])
-        layer = attention_type.from_config(self.config, self.kernels, "attention")
-        y, cache = layer(self.pre_norm(x, "attention_norm"), inputs, cache)
-        return self.add_residual(x, y, "attention_norm"), cache
+    @nn.nowrap
+    def attention_type(self) -> Any:
+        return _with_value_embeddings(super().attention_type())
 
 
 class SpeedrunGPT(GPT):
@@ -85,8 +80,7 @@ class SpeedrunGPT(GPT):
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
         if cache is not None:
-            write_each = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
-            history = write_each(cache.history[:, 0, :, 0], tokens, positions[:, 0])
+            history = write_history(cache.history, tokens, positions)
             kv_caches = cache.blocks
 
         followers = []
@@ -104,7 +98,10 @@ class SpeedrunGPT(GPT):
             x += CandidateInput(name="copy_input_gates")(candidates, matches.lengths)
 
         values = self.embed_values(tokens) if config.value_embeddings else None
-        inputs = ValueInputs(positions, lengths, value_embeddings=values)
+        inputs = ValueInputs(
+            **vars(self.attention_inputs(positions, lengths, caches=kv_caches)),
+            value_embeddings=values,
+        )
         hidden, kv_caches = self.run_blocks(self.finish_embedding(x), inputs, kv_caches)
 
         if config.copy_candidates:

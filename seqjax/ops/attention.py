@@ -5,12 +5,13 @@ group of query heads.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from seqjax.ops.kernels import SPLASH_UNIT, Kernels
-from seqjax.ops.plain_attention import Dropout, plain_attention
+from seqjax.ops.plain_attention import PLAIN_SCORES, Dropout, Scores, plain_attention
 from seqjax.parallel.mesh import is_partitioned, per_shard, spec, traced_shards
 
 _CAUSAL_BLOCK, _MOST_BLOCKS = 128, 4
@@ -23,6 +24,7 @@ def attention(
     key_lengths: jax.Array | None,
     kernels: Kernels,
     dropout: Dropout | None = None,
+    scores: Scores = PLAIN_SCORES,
 ) -> jax.Array:
     """Each query attends to the first `key_lengths` [batch] keys of its sequence.
 
@@ -30,23 +32,36 @@ def attention(
     """
     if key_lengths is not None:
         key_lengths = jnp.maximum(key_lengths, 1)  # An empty sequence must not divide by zero.
+    if scores.window >= k.shape[1] or scores.has_window is False:
+        scores = scores.replace(window=0)
     too_short = kernels.attention == "splash" and k.shape[1] < SPLASH_UNIT
     if kernels.attention == "plain" or too_short:
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
         if key_lengths is None:
-            return _causal_blocks(q, k, v, kernels, dropout)
-        return plain_attention(q, k, v, first_keys(key_lengths, k.shape[2]), kernels, dropout)
-    interpret = kernels.platform != "tpu"
-    kernel = _cudnn if kernels.attention == "cudnn" else functools.partial(_splash, interpret)
-    if is_partitioned():
-        # The compiler cannot split a fused kernel, so each device runs it on its own shard.
-        # Decoding's batches may be too small to split.
-        batch_axis = None if len(q) % traced_shards("batch") else "batch"
-        split = spec(batch_axis, None, "heads", None)
-        specs = (split, split, split, spec(batch_axis))
-        kernel = per_shard(kernel, in_specs=specs, out_specs=split)
+            return _causal_blocks(q, k, v, kernels, dropout, scores)
+        visible = scores.within_window(
+            first_keys(key_lengths, k.shape[2]), jnp.arange(q.shape[1])[None]
+        )
+        return plain_attention(q, k, v, visible, kernels, dropout, scores)
+
+    def fused(window: int) -> jax.Array:
+        kernel = functools.partial(_cudnn, window)
+        if kernels.attention == "splash":
+            kernel = functools.partial(_splash, kernels.platform != "tpu", window, scores.cap)
+        if is_partitioned():
+            # The compiler cannot split a fused kernel, so each device runs it on its own shard.
+            # Decoding's batches may be too small to split.
+            batch_axis = None if len(q) % traced_shards("batch") else "batch"
+            split = spec(batch_axis, None, "heads", None)
+            specs = (split, split, split, spec(batch_axis))
+            return per_shard(kernel, in_specs=specs, out_specs=split)(q, k, v, key_lengths)
+        return kernel(q, k, v, key_lengths)
+
     q, k, v = (x.astype(kernels.dtype) for x in (q, k, v))
-    return kernel(q, k, v, key_lengths)
+    if not scores.window or scores.has_window is True:
+        return fused(scores.window)
+    # A kernel's window is fixed when it is compiled, but a scan runs one program for all blocks.
+    return jax.lax.cond(scores.has_window, lambda: fused(scores.window), lambda: fused(0))
 
 
 def first_keys(lengths: jax.Array, keys: int) -> jax.Array:
@@ -55,22 +70,29 @@ def first_keys(lengths: jax.Array, keys: int) -> jax.Array:
 
 
 def _causal_blocks(
-    q: jax.Array, k: jax.Array, v: jax.Array, kernels: Kernels, dropout: Dropout | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    kernels: Kernels,
+    dropout: Dropout | None,
+    scores: Scores,
 ) -> jax.Array:
     """A block of queries at a time, so that most of the masked scores are never computed."""
     length = q.shape[1]
     block = -(-length // min(max(1, length // _CAUSAL_BLOCK), _MOST_BLOCKS))
-    causal, parts = jnp.tri(length, dtype=bool)[None], []
+    causal = scores.within_window(jnp.tri(length, dtype=bool)[None], jnp.arange(length)[None])
+    parts = []
     for start in range(0, length, block):
         now, past = slice(start, start + block), slice(start + block)
-        visible = causal[:, now, past]
-        parts.append(
-            plain_attention(q[:, now], k[:, :, past], v[:, :, past], visible, kernels, dropout)
-        )
+        ours = scores if scores.bias is None else scores.replace(bias=scores.bias[:, :, now, past])
+        keys, values, visible = k[:, :, past], v[:, :, past], causal[:, now, past]
+        parts.append(plain_attention(q[:, now], keys, values, visible, kernels, dropout, ours))
     return jnp.concatenate(parts, 1)
 
 
-def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None) -> jax.Array:
+def _cudnn(
+    window: int, q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None
+) -> jax.Array:
     # JAX's cuDNN attention has no gradient for an odd length. Either mask hides one more token.
     length = q.shape[1]
     q, k, v = (jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (q, k, v))
@@ -83,12 +105,19 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | No
         is_causal=key_lengths is None,
         query_seq_lengths=whole,
         key_value_seq_lengths=key_lengths,
+        local_window_size=(window - 1, 0) if window else None,
         implementation="cudnn",
     )[:, :length]
 
 
 def _splash(
-    interpret: bool, q: jax.Array, k: jax.Array, v: jax.Array, key_lengths: jax.Array | None
+    interpret: bool,
+    window: int,
+    cap: float,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    key_lengths: jax.Array | None,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -100,11 +129,14 @@ def _splash(
     )
     shape = queries, keys = q.shape[2], k.shape[2]
     block = next(n for n in (512, 256, SPLASH_UNIT) if queries % n == keys % n == 0)
-    mask, segments = splash.CausalMask(shape), None
+    mask: Any = splash.CausalMask(shape)
+    segments = None
     if key_lengths is not None:
         is_token = first_keys(key_lengths, keys)[:, 0].astype(jnp.int32)
-        mask = splash.FullMask(shape)  # type: ignore[assignment]
+        mask = splash.FullMask(shape)
         segments = splash.SegmentIds(jnp.ones((batch, queries), jnp.int32), is_token)
+    if window:
+        mask = splash.LocalMask(shape, (window - 1, 0 if key_lengths is None else window - 1), 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
@@ -114,7 +146,8 @@ def _splash(
             block_kv_dkv=block,
             use_fused_bwd_kernel=True,
         ),
+        attn_logits_soft_cap=cap or None,
         interpret=interpret,
     )
-    mixed: jax.Array = jax.vmap(kernel)(q, k, v, segments)
+    mixed: Any = jax.vmap(kernel)(q, k, v, segments)
     return mixed[:, :, :length].swapaxes(1, 2)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from seqjax.config.schema import Config, ModelConfig, PerformanceConfig
+from seqjax.config.schema import ENCODER_TASKS, Config, PerformanceConfig
 from seqjax.errors import UserError
 from seqjax.parallel.devices import multiplies_bfloat16, nvidia_generation
 
@@ -77,7 +77,7 @@ def choose_kernels(config: Config, device: Any) -> Kernels:
     attention = (
         {"gpu": "cudnn", "tpu": "splash"}.get(platform, "plain") if asked == "auto" else asked
     )
-    obstacle = _obstacle(attention, config.model, platform, generation, precision)
+    obstacle = _obstacle(attention, config, platform, generation, precision)
     if obstacle and asked != "auto":
         raise UserError(f"performance.attention is {asked}, but {obstacle}. Set it to auto.")
     kernels = Kernels(
@@ -89,12 +89,13 @@ def choose_kernels(config: Config, device: Any) -> Kernels:
     return kernels.with_performance(config.performance)
 
 
-def _obstacle(
-    kernel: str, model: ModelConfig, platform: str, generation: float, precision: str
-) -> str:
+def _obstacle(kernel: str, config: Config, platform: str, generation: float, precision: str) -> str:
     """Why `kernel` cannot be used, or nothing."""
+    model = config.model
     if kernel != "plain" and model.attention_dropout:
         return f"{kernel} has no attention dropout"
+    if kernel != "plain" and model.relative_buckets:
+        return f"{kernel} takes no relative position bias"
     if kernel == "splash" and platform != "tpu":
         return "splash needs a TPU"
     if kernel == "cudnn":
@@ -103,6 +104,12 @@ def _obstacle(
             return "cudnn needs an NVIDIA GPU, Ampere or later"
         if precision != "bfloat16":
             return "cudnn needs bfloat16"
-        if model.head_size % 8 or model.head_size > largest:
+        if model.attention_cap:
+            return "cudnn has no cap on attention scores"
+        if model.window and config.task in ENCODER_TASKS:
+            return "cudnn has only causal windows"
+        if any(
+            size % 8 or size > largest for size in (model.head_size, model.of_decoder.head_size)
+        ):
             return f"cudnn needs a head size that is a multiple of 8, up to {largest}"
     return ""

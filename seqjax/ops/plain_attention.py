@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from seqjax.ops.kernels import Kernels
 from seqjax.ops.matmul import einsum, matmul
@@ -14,6 +16,28 @@ Dropout = Callable[[jax.Array], jax.Array]
 _HIDDEN = -1e30
 
 
+class Scores(struct.PyTreeNode):
+    """How attention scores depart from q kᵀ / √size."""
+
+    window: int = struct.field(pytree_node=False, default=0)
+    """A query sees only keys that are fewer positions away than this. 0 means all."""
+    has_window: Any = True
+    """Whether the window applies in this block. Within a scan over the blocks it is traced."""
+    cap: float = struct.field(pytree_node=False, default=0.0)
+    bias: jax.Array | None = None
+    """[batch or 1, heads, length, keys]."""
+
+    def within_window(self, visible: jax.Array, positions: jax.Array) -> jax.Array:
+        """Narrows a mask [batch or 1, length or 1, keys], for queries at `positions`."""
+        if not self.window:
+            return visible
+        is_near = jnp.abs(jnp.arange(visible.shape[-1]) - positions[:, :, None]) < self.window
+        return visible & (is_near | jnp.logical_not(self.has_window))
+
+
+PLAIN_SCORES = Scores()
+
+
 def plain_attention(
     q: jax.Array,
     k: jax.Array,
@@ -21,10 +45,11 @@ def plain_attention(
     visible: jax.Array,
     kernels: Kernels,
     dropout: Dropout | None = None,
+    rules: Scores = PLAIN_SCORES,
 ) -> jax.Array:
     """q is [batch, length, heads, size], and k and v are [batch, key heads, keys, size].
 
-    `visible` is [batch or 1, length or 1, keys].
+    `visible` is [batch or 1, length or 1, keys], and has any window in it already.
     """
     batch, length, heads, size = q.shape
     key_heads = k.shape[1]
@@ -32,13 +57,17 @@ def plain_attention(
     q = (q * size**-0.5).swapaxes(1, 2).reshape(batch, key_heads, -1, size)
     if visible.shape[1] > 1:
         visible = jnp.tile(visible, (1, heads // key_heads, 1))
-    if dropout is None:
+    if dropout is None and not rules.cap and rules.bias is None:
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # The type of their gradients.
         mixed = _attend(kernels, q, k, v, visible[:, None])
     else:
         scores = matmul("bhqd,bhkd->bhqk", q, k, kernels).astype(jnp.float32)
-        weights = dropout(jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN)))
-        mixed = matmul("bhqk,bhkd->bhqd", weights, v, kernels)
+        if rules.cap:
+            scores = rules.cap * jnp.tanh(scores / rules.cap)
+        if rules.bias is not None:
+            scores += rules.bias.reshape(-1, *scores.shape[1:])
+        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN))
+        mixed = matmul("bhqk,bhkd->bhqd", dropout(weights) if dropout else weights, v, kernels)
     return mixed.reshape(batch, heads, length, size).swapaxes(1, 2)
 
 

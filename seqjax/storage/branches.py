@@ -69,7 +69,7 @@ def require_fitting(source: Checkpoint, config: Config) -> None:
 def copy_trunk(source: Checkpoint, folder: files.Path) -> None:
     trunk = source.run
     console.say(f"branching from {source.folder}")
-    for name in ("tokenizer", CONFIG_FILE, "data", "valid"):
+    for name in ("tokenizer", CONFIG_FILE, run_folder.ORIGIN, "data", "valid"):
         files.copy(trunk / name, folder / name)
     lines = read_metrics(trunk / METRICS_FILE)
     write_metrics(folder / METRICS_FILE, [line for line in lines if line["step"] <= source.step])

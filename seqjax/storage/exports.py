@@ -1,19 +1,19 @@
 """Exports: self-contained folders of weights, config and tokenizer, without optimizer state."""
 
 import contextlib
+import functools
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 from seqjax import checksums, console, files
 from seqjax.errors import UserError
 from seqjax.storage.huggingface import exporting
+from seqjax.storage.huggingface.matching import choose_family
 from seqjax.storage.run_folder import (
     CHECKSUMS_FILE,
     EXPORT_FILE,
@@ -22,45 +22,40 @@ from seqjax.storage.run_folder import (
     check_plugins,
     read_marker,
 )
-from seqjax.storage.tensors import WEIGHTS_FILE, TensorFiles, onto_mesh
+from seqjax.storage.tensors import WEIGHTS_FILE, LazyTensor, TensorFiles, onto_mesh, write_tensors
 from seqjax.tasks.frozen import without_frozen
 
 _DRAFT = ".unfinished-"
 
 
 def write_export(
-    description: Description, read_params: Callable[[], Any], out: files.Path, hugging_face: bool
+    description: Description,
+    read_params: Callable[[], Any],
+    out: files.Path,
+    hugging_face: bool,
+    dtype: str = "float32",
 ) -> None:
     """The export is written to a temporary folder first, so that `out` never holds half a model."""
     files.require_empty(out)
-    family = exporting.choose_family(description.config) if hugging_face else None
+    match = choose_family(description) if hugging_face else None
+    # transformers expects the "format" key, and reads "pt" as its own layout.
+    header = {"format": "pt" if match else "np", "tokenizer": description.tokenizer.fingerprint}
     with _draft_of(out) as draft:
-        if family:
-            exporting.write_description(family, description, draft)
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        params = read_params()
-        params = flatten_dict(without_frozen(params) if family else params, sep=".")
-        tensors = {name: np.asarray(x, order="C") for name, x in params.items()}
-        if family:
-            tensors = exporting.their_tensors(family, tensors, description.tokenizer.size)
-        # transformers expects the "format" key, and reads "pt" as its own layout.
-        header = {
-            "format": "pt" if family else "np",
-            "tokenizer": description.tokenizer.fingerprint,
-        }
-        try:
-            safetensors.numpy.save_file(tensors, os.fspath(draft / WEIGHTS_FILE), header)
-        except safetensors.SafetensorError as error:
-            raise _as_os_error(error) from error
-        files.sync(draft / WEIGHTS_FILE)
-        if family:
+        if match:
+            head = exporting.write_description(match, description, dtype, draft)
+            params = flatten_dict(without_frozen(read_params()), sep=".")
+            tensors = exporting.their_tensors(match, head, description, params)
+            write_tensors(draft / WEIGHTS_FILE, tensors, dtype, header)
             record = {"format_version": FORMAT_VERSION, "files": checksums.of_folder(draft)}
             checksums.write_sealed(draft / CHECKSUMS_FILE, record)
         else:
+            tensors = {
+                name: LazyTensor(array.shape, functools.partial(np.asarray, array))
+                for name, array in flatten_dict(read_params(), sep=".").items()
+            }
+            write_tensors(draft / WEIGHTS_FILE, tensors, dtype, header)
             description.write(draft, EXPORT_FILE, WEIGHTS_FILE)
-        # save_file makes the file private; give it the permissions of its neighbours.
-        os.chmod(draft / WEIGHTS_FILE, os.stat(draft / "config.json").st_mode)
-        files.move_contents(draft, out, last="config.json" if family else EXPORT_FILE)
+        files.move_contents(draft, out, last="config.json" if match else EXPORT_FILE)
 
 
 @contextlib.contextmanager
@@ -74,12 +69,6 @@ def _draft_of(out: files.Path) -> Iterator[files.Path]:
                 left_by_a_kill.rmtree()
         with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=beside) as scratch:
             yield files.Path(scratch)
-
-
-def _as_os_error(error: Exception) -> OSError:
-    """safetensors has one class for all its errors, and gives the system's number in words."""
-    found = re.search(r"os error (\d+)", str(error))
-    return OSError(int(found[1]), os.strerror(int(found[1]))) if found else OSError(str(error))
 
 
 def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:

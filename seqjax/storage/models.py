@@ -25,7 +25,7 @@ from seqjax.storage.checkpoints import (
 )
 from seqjax.storage.exports import check_hugging_face_export, open_export
 from seqjax.storage.huggingface import importing
-from seqjax.storage.huggingface.pooling import POOLING_FILES
+from seqjax.storage.huggingface.configs import read_config as read_their_config
 from seqjax.storage.run_folder import (
     EXPORT_FILE,
     RUN_FILE,
@@ -36,7 +36,6 @@ from seqjax.storage.run_folder import (
 )
 from seqjax.storage.tensors import INDEX_FILE
 from seqjax.tokenizers import hub
-from seqjax.tokenizers.loading import HUB_FILES, open_tokenizer
 
 
 class StoredModel(NamedTuple):
@@ -56,11 +55,7 @@ def open_model(spec: files.PathLike) -> StoredModel:
             raise UserError(
                 f"{name} does not exist, and is no hub id (owner/name). Check the path."
             )
-        # The config comes first, so that no weights are fetched for a model that would be refused.
-        importing.read_config(hub.download(name, ["config.json"]) / "config.json")
-        folder = hub.download(
-            name, ["config.json", "model*.safetensors", INDEX_FILE, *HUB_FILES, *POOLING_FILES]
-        )
+        folder = _download(name, "model*.safetensors", INDEX_FILE)
     if folder.is_dir():
         if (folder / passes.ONLINE_FILE).exists():
             if not (last := passes.last_trained(passes.read_passes(folder))):
@@ -79,11 +74,16 @@ def open_model(spec: files.PathLike) -> StoredModel:
 
 
 def describe_model(spec: str) -> Description:
-    """Like `open_model`, but it downloads no weights. A hub model's pooling is left open."""
+    """Like `open_model`, but it downloads no weights."""
     if files.exists(files.resolve(spec)) or not hub.is_hub_id(spec):
         return open_model(spec).description
-    _, config, _ = importing.read_config(hub.download(spec, ["config.json"]) / "config.json")
-    return Description(config, open_tokenizer(spec), {"pooling_is_open": True})
+    return importing.describe_folder(_download(spec))
+
+
+def _download(hub_id: str, *weights: str) -> files.Path:
+    # The config comes first, so that nothing more is fetched for a model that would be refused.
+    read_their_config(hub.download(hub_id, ["config.json"]) / "config.json")
+    return hub.download(hub_id, [*importing.DESCRIBING_FILES, *weights])
 
 
 def open_average(spec: files.PathLike, count: int) -> StoredModel:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from seqjax import files
 from seqjax.errors import UserError
 
-_DESCRIPTION = ("config.json", "tokenizer/*")
-_THEIR_TOKENIZER = ("tokenizer*", "vocab.*", "merges.txt", "*.jinja")
-_THEIR_SETTINGS = ("config.json", "*_config.json", "modules.json", "1_Pooling/*")
+_DESCRIPTION = ("config.json", "tokenizer/*", "origin/*")
+_THEIR_TOKENIZER = ("tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.spm", "*.jinja")
+_THEIR_SETTINGS = ("config*.json", "*_config.json", "modules.json", "1_Pooling/*")
 _HUGGING_FACE = ("*.safetensors*", "seqjax_checksums.json", *_THEIR_TOKENIZER, *_THEIR_SETTINGS)
 _RUN = ("run.json", "metrics.jsonl", "checkpoints/*", "evaluations/*", "tensorboard/*")
 

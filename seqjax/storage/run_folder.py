@@ -1,8 +1,8 @@
 """The run folder: what it says about the model in it, and whether a command may continue it."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from seqjax import checksums, console, files
@@ -17,6 +17,7 @@ FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 EXPORT_FILE = "export.json"
 CONFIG_FILE = "config.json"
+ORIGIN = "origin"
 CHECKSUMS_FILE = "seqjax_checksums.json"
 """Of an export in Hugging Face's format, which has no EXPORT_FILE."""
 
@@ -28,6 +29,8 @@ class Description:
     config: Config
     tokenizer: Tokenizer
     metadata: Metadata
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+    """The small files of the Hugging Face model that these weights descend from, by name."""
 
     def write(self, folder: files.Path, marker: str, *others: str, **extra: Any) -> None:
         """Writes the description, with the checksums of its files and of the files `others`.
@@ -35,12 +38,17 @@ class Description:
         The file `marker` comes last, so its presence shows that the rest is complete.
         """
         self.tokenizer.save(folder)
+        for name, payload in self.companions.items():
+            files.make_folder(folder / ORIGIN)
+            files.write_whole(folder / ORIGIN / name, payload)
         files.write_json(folder / CONFIG_FILE, values.nested(values.in_effect(self.config)))
         record = extra | {
             "format_version": FORMAT_VERSION,
             "tokenizer": self.tokenizer.fingerprint,
             "facts": self.metadata,
-            "files": checksums.of_folder(folder, ("tokenizer", CONFIG_FILE, *others)),
+            "files": checksums.of_folder(
+                folder, ("tokenizer", CONFIG_FILE, *[ORIGIN] * bool(self.companions), *others)
+            ),
         }
         if needed := plugins.records_of(self.config):
             record["plugins"] = needed
@@ -51,7 +59,7 @@ class Description:
         record = read_marker(folder / marker)
         plugins.require(record.get("plugins", ()), folder)
         expected = record.get("files", {})
-        own = (name for name in expected if name.startswith(("tokenizer", CONFIG_FILE)))
+        own = (name for name in expected if name.startswith(("tokenizer", CONFIG_FILE, ORIGIN)))
         for fault in checksums.faults(folder, checksums.among(expected, own)):
             # A trainer rewrites the config just before the marker, and may be killed in between.
             if marker != RUN_FILE or fault.path != folder / CONFIG_FILE:
@@ -60,7 +68,9 @@ class Description:
         tokenizer = stored_tokenizer(folder)
         if tokenizer.fingerprint != record["tokenizer"]:
             raise UserError(f"{folder}/tokenizer is not the one that this model was trained with.")
-        return cls(read_config(folder), tokenizer, record["facts"])
+        kept = (name.partition("/")[2] for name in expected if name.startswith(f"{ORIGIN}/"))
+        companions = {name: files.read_whole(folder / ORIGIN / name) for name in kept}
+        return cls(read_config(folder), tokenizer, record["facts"], companions)
 
 
 def read_marker(path: files.Path) -> dict[str, Any]:

@@ -1,8 +1,10 @@
-"""Reading safetensors files onto a mesh."""
+"""safetensors files, read onto a mesh and written from one, a tensor at a time."""
 
+import json
+import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from seqjax.errors import UserError
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_PIECE = 1 << 22  # The most elements that are converted or compared at once.
 
 
 class TensorFiles:
@@ -37,7 +41,7 @@ class TensorFiles:
                 )
             listed = files.read_json(folder / INDEX_FILE).get("weight_map", {}).values()
             names = sorted({os.path.basename(name) for name in listed})
-        self._readers: dict[str, Any] = {}
+        self._headers: dict[str, tuple[str, list[int], str]] = {}
         self.metadata: dict[str, str] = {}
         for name in names:
             try:
@@ -47,41 +51,99 @@ class TensorFiles:
                     f"{folder / name} is missing or damaged: {error}.\nDownload or copy it again."
                 ) from error
             self.metadata |= reader.metadata() or {}
-            self._readers |= dict.fromkeys(reader.keys(), reader)
-        self._stored = {respell(name): name for name in self._readers}
+            for key in reader.keys():  # noqa: SIM118
+                header = reader.get_slice(key)
+                self._headers[key] = (
+                    os.fspath(folder / name),
+                    header.get_shape(),
+                    header.get_dtype(),
+                )
+        self._stored = {respell(name): name for name in self._headers}
         self.names = set(self._stored)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.names:
             raise UserError(f"{self.folder} lacks the tensor {name}, which config.json calls for.")
-        header = self._readers[self._stored[name]].get_slice(self._stored[name])
-        if list(header.get_shape()) != list(shape):
+        _, stored_shape, dtype = self._headers[self._stored[name]]
+        if stored_shape != list(shape):
             raise UserError(
-                f"the tensor {name} in {self.folder} has the shape {list(header.get_shape())}, but "
+                f"the tensor {name} in {self.folder} has the shape {stored_shape}, but "
                 f"config.json calls for {list(shape)}."
             )
-        if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+        if dtype not in ("F64", *DTYPES.values()):
             raise UserError(
-                f"the tensor {name} in {self.folder} is of type {header.get_dtype()}. Quantized "
+                f"the tensor {name} in {self.folder} is of type {dtype}. Quantized "
                 "weights cannot be loaded."
             )
 
-    def read(self, name: str) -> np.ndarray:
-        return self._readers[self._stored[name]].get_tensor(self._stored[name])
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        # The file is mapped anew each time, as the pages that were read count while it is open.
+        key = self._stored[name]
+        with safetensors.safe_open(self._headers[key][0], "numpy") as reader:
+            return reader.get_tensor(key) if rows is None else reader.get_slice(key)[rows]
+
+    def are_equal(self, first: str, second: str) -> bool:
+        shape, other = (self._headers[self._stored[name]][1] for name in (first, second))
+        return shape == other and all(
+            np.array_equal(self.read(first, rows), self.read(second, rows))
+            for rows in _pieces(shape)
+        )
+
+
+def _pieces(shape: Sequence[int]) -> list[slice]:
+    step = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
+    return [slice(row, min(row + step, shape[0])) for row in range(0, shape[0], step)]
 
 
 def onto_mesh(abstract: Any, read: Callable[[str], np.ndarray]) -> Any:
-    """Reads one parameter at a time, by dotted name. Each device receives only its own part."""
-    params = {}
-    for name, leaf in flatten_dict(abstract, sep=".").items():
-        whole = read(name).astype(leaf.dtype, copy=False)
-        if not np.isfinite(whole).all():
+    """Reads one parameter at a time, by dotted name. Each device receives only its own part.
+
+    The largest come first, so that their copies on the way take the room of those still to come.
+    """
+
+    def place(name: str, leaf: Any) -> jax.Array:
+        whole = np.atleast_1d(read(name).astype(leaf.dtype, copy=False))
+        if not all(np.isfinite(whole[rows]).all() for rows in _pieces(whole.shape)):
             raise UserError(
                 f"the weight {name} is not finite, so the model's run had diverged.\n"
                 "Use an earlier checkpoint of that run."
             )
-        params[name] = jax.make_array_from_callback(leaf.shape, leaf.sharding, whole.__getitem__)
-    return unflatten_dict(params, sep=".")
+        part = whole.reshape(leaf.shape).__getitem__
+        return jax.make_array_from_callback(leaf.shape, leaf.sharding, part).block_until_ready()
+
+    leaves = flatten_dict(abstract, sep=".")
+    by_size = sorted(leaves, key=lambda name: -leaves[name].size)
+    params = {name: place(name, leaves[name]) for name in by_size}
+    return unflatten_dict({name: params[name] for name in leaves}, sep=".")
+
+
+class LazyTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def write_tensors(
+    path: files.Path, tensors: Mapping[str, LazyTensor], dtype: str, metadata: dict[str, str]
+) -> None:
+    """The safetensors library writes only from all tensors at once, so this writes the format."""
+    kind, end = jnp.dtype(dtype), 0
+    header: dict[str, Any] = {"__metadata__": metadata}
+    for name, (shape, _) in tensors.items():
+        offsets = [end, end := end + math.prod(shape) * kind.itemsize]
+        header[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # The data is aligned.
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors.items():
+            whole = np.atleast_1d(tensor.read())
+            for rows in _pieces(whole.shape):
+                if dtype == "float16" and abs(whole[rows]).max() > np.finfo(np.float16).max:
+                    raise UserError(
+                        f"the weight {name} is too large for float16. Use --dtype bfloat16."
+                    )
+                file.write(whole[rows].astype(kind, order="C", copy=False).view(np.uint8).data)
+    files.sync(path)
 
 
 def first_non_finite(params: Any) -> str | None:

@@ -94,6 +94,11 @@ class Task(abc.ABC):
         """Metadata that the model needs about its vocabulary and its training data."""
         return {}
 
+    @classmethod
+    def inherited_metadata(cls, ours: Metadata, start: Metadata) -> Metadata:
+        """How the metadata of the model of --init changes that of this run's data."""
+        return {}
+
     @abc.abstractmethod
     def init(self, key: jax.Array) -> Any:
         """New parameters, each boxed with its logical axis names."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqjax.config.schema import ModelConfig
 from seqjax.data.prepared import Split
-from seqjax.data.records import Metadata, Record
+from seqjax.data.records import PAIR, Metadata, Record
 from seqjax.errors import UserError
 from seqjax.tasks.examples import Examples
 from seqjax.tokenizers.base import Tokenizer
@@ -42,13 +42,15 @@ def _closing(tag: str) -> str:
 
 
 def encoder_texts(records: Iterable[Record]) -> Iterator[tuple[str, str]]:
-    """Yields the location and the text of everything that an encoder reads."""
+    """Yields the location and the text of each sequence that gets segments and tags."""
     for record in records:
         texts = dict(zip(record.names, record.texts, strict=True))
         if "source" in texts:
             yield f"the source of {record.where}", texts["source"]
         elif texts.get("text2") and "text" in texts:  # A pair that is read as one sequence.
             yield record.where, f"{texts['text']} {_SEPARATOR} {texts['text2']}"
+        elif record.names == PAIR:
+            yield record.where, " ".join(record.texts)
         else:
             yield from ((record.where, text) for text in record.texts)
 
@@ -62,9 +64,16 @@ def stored_texts(split: Split) -> Iterator[tuple[str, str]]:
 
 
 def check_special_tokens(
-    texts: Iterable[tuple[str, str]], model: ModelConfig, metadata: Metadata, tokenizer: Tokenizer
+    texts: Iterable[tuple[str, str]],
+    model: ModelConfig,
+    metadata: Metadata,
+    tokenizer: Tokenizer,
+    are_whole: bool = True,
 ) -> None:
-    """Refuses more segments than the model has, and tags that do not nest."""
+    """Refuses more segments than the model has, and tags that do not nest.
+
+    In prompts, which are not whole texts, tags may still be open at the end.
+    """
     if "marks" not in metadata:
         return
     separators, opening, closing = (set(map(tokenizer.spell, ids)) for ids in metadata["marks"])
@@ -75,11 +84,13 @@ def check_special_tokens(
                 f"{where}: {_SEPARATOR} splits it into {count} segments, but model.segments is "
                 f"{model.segments}.\nRaise that, or remove a {_SEPARATOR}."
             )
-        if fault := _unbalanced([word for word in words if word in opening or word in closing]):
+        if fault := _unbalanced(
+            [word for word in words if word in opening or word in closing], are_whole
+        ):
             raise UserError(f"{where}: {fault}. Tags must nest, as in <A> x <B> y </B> </A>.")
 
 
-def _unbalanced(tags: Sequence[str]) -> str:
+def _unbalanced(tags: Sequence[str], is_whole: bool) -> str:
     still_open = []
     for tag in tags:
         if not tag.startswith("</"):
@@ -88,4 +99,4 @@ def _unbalanced(tags: Sequence[str]) -> str:
             return f"{tag} closes no tag"
         elif tag != _closing(innermost := still_open.pop()):
             return f"{tag} stands where {innermost} must be closed"
-    return f"{still_open[-1]} is never closed" if still_open else ""
+    return f"{still_open[-1]} is never closed" if still_open and is_whole else ""

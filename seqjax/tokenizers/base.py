@@ -67,6 +67,8 @@ class Tokenizer(abc.ABC):
     """One more than the largest id."""
     end_id: int
     """The end-of-text token. It ends every document, so it also comes before the next one."""
+    other_end_ids: Sequence[int] = ()
+    """Tokens that end a generated text too, such as the end of a chat's turn."""
     prefix: tuple[int, ...] = ()
     """Ids that start every text, for pretrained tokenizers that ask for some."""
     unknown_id: int | None = None
@@ -81,6 +83,10 @@ class Tokenizer(abc.ABC):
         self.special_tokens: dict[str, str] = {}
         """How a chat template spells "bos_token" and "eos_token"."""
         self.special_spellings: list[str] = []
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((self.end_id, *self.other_end_ids)))
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[Ids]:

@@ -52,7 +52,7 @@ class ChatFormat:
     def encode(self, messages: Sequence[Message], for_reply: bool) -> list[tuple[list[int], bool]]:
         """Encodes a conversation as runs of ids, each with whether it is an assistant's reply.
 
-        Every reply has the end token. With `for_reply`, the last run ends in the generation prompt.
+        Every reply has an end token. With `for_reply`, the last run ends in the generation prompt.
         """
         messages = [(role, self._quote(text)) for role, text in messages]
         # Where each run ends: (number of messages, add a generation prompt, is a reply).
@@ -74,7 +74,7 @@ class ChatFormat:
                 )
             joined = self._encode(text)
             ids = continuing(before_ids, joined, self._encode(text[len(before) :]))
-            if is_reply and self._tokenizer.end_id not in ids:
+            if is_reply and set(self._tokenizer.end_ids).isdisjoint(ids):
                 ids.append(self._tokenizer.end_id)
             runs.append((ids, is_reply))
             before, before_ids = text, joined

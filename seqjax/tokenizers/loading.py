@@ -6,6 +6,8 @@ from seqjax.tokenizers import hub
 from seqjax.tokenizers.bags import TrigramTokenizer, VectorTokenizer
 from seqjax.tokenizers.base import Tokenizer
 from seqjax.tokenizers.characters import CharacterTokenizer
+from seqjax.tokenizers.mapped_pieces import MappedPieceTokenizer
+from seqjax.tokenizers.pretrained import SIDE_FILES, folder_tokenizer
 from seqjax.tokenizers.sentence_piece import SentencePieceTokenizer
 from seqjax.tokenizers.subtokens import SubtokenTokenizer
 from seqjax.tokenizers.tokenizer_json import JsonTokenizer
@@ -16,7 +18,7 @@ from seqjax.tokenizers.words import WordTokenizer
 TRAINED_KINDS = ("sentencepiece", "char", "word", "subtoken", "trigram")
 """Specs that ask for a tokenizer learned from the input."""
 
-HUB_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
+_HUB_FILES = ("tokenizer.json", "config.json", "generation_config.json", *SIDE_FILES)
 
 _KINDS: dict[str, type[Tokenizer]] = {
     cls.kind: cls
@@ -24,6 +26,7 @@ _KINDS: dict[str, type[Tokenizer]] = {
         SentencePieceTokenizer,
         CharacterTokenizer,
         JsonTokenizer,
+        MappedPieceTokenizer,
         WordTokenizer,
         SubtokenTokenizer,
         TrigramTokenizer,
@@ -58,7 +61,11 @@ def open_tokenizer(spec: str, aliases: str | None = None) -> Tokenizer:
     faults.
     """
     if (path := find_tokenizer(spec)).is_dir():
-        return stored_tokenizer(path)
+        if (path / "tokenizer" / "info.json").exists():
+            return stored_tokenizer(path)
+        if not (tokenizer := folder_tokenizer(path)):
+            raise UserError(f"{spec} holds neither tokenizer.json nor tokenizer.model.")
+        return tokenizer
     listing = read_listing(path)
     if aliases is not None:
         require_sound(listing, path, aliases)
@@ -66,7 +73,7 @@ def open_tokenizer(spec: str, aliases: str | None = None) -> Tokenizer:
 
 
 def find_tokenizer(spec: str) -> files.Path:
-    """The tokenizer's file, or the folder in which seqjax stored it."""
+    """The tokenizer's file, or the folder that holds its files."""
     path = files.resolve(spec)
     if not path.exists():
         if not hub.is_hub_id(spec) or spec.endswith((".txt", ".vocab", ".words", ".subwords")):
@@ -74,12 +81,10 @@ def find_tokenizer(spec: str) -> files.Path:
                 f'the tokenizer "{spec}" is no file, folder or hub id (owner/name), and no kind '
                 f"that can be trained. {suggest(spec, TRAINED_KINDS)}"
             )
-        path = hub.download(spec, HUB_FILES)
+        path = hub.download(spec, _HUB_FILES)
     if path.parent.name == "checkpoints" and path.name.isdecimal():
         path = path.parent.parent
     if not path.is_dir() or (path / "tokenizer" / "info.json").exists():
         return path
-    for name in ("tokenizer.json", "tokenizer.model"):
-        if (path / name).exists():
-            return path / name
-    raise UserError(f"{spec} holds neither tokenizer.json nor tokenizer.model.")
+    named = (path / name for name in ("tokenizer.json", "tokenizer.model"))
+    return next((file for file in named if file.exists()), path)

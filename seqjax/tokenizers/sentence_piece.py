@@ -32,7 +32,8 @@ class SentencePieceTokenizer(Tokenizer):
         # its bytes. That needs a model that has byte pieces, and that adds no prefix to the text
         # after it.
         self._mark_ids = [processor.piece_to_id(f"<0x{b:02X}>") for b in _SPACE_MARK.encode()]
-        self._keeps_mark = self.unknown_id not in self._mark_ids and processor.normalize("a") == "a"
+        self.adds_space = processor.normalize("a") != "a"
+        self._keeps_mark = self.unknown_id not in self._mark_ids and not self.adds_space
 
     @classmethod
     def train(cls, texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Self:

@@ -3,12 +3,11 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tokenizers
 
-from seqjax import console, files
 from seqjax.tokenizers.base import END_SPELLING, Ids, Tokenizer, cores
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -24,7 +23,10 @@ class JsonTokenizer(Tokenizer):
         end_token: str | None = None,
         start_token: str | None = None,
         chat_template: str | None = None,
+        other_end_ids: Sequence[int] = (),
+        size: int = 0,
     ):
+        """A `size` beyond the tokens' adds ids that no text has, for an embedding's spare rows."""
         super().__init__(payload)
         self._engine = _Engine(payload, specials_as_text=True)
         vocabulary = self._engine.vocabulary()
@@ -33,7 +35,8 @@ class JsonTokenizer(Tokenizer):
         candidates = (end_token, *_USUAL_END_TOKENS)
         end_token = next((token for token in candidates if token in vocabulary), None)
         self.end_id = vocabulary[end_token] if end_token else self._tokens
-        self.size = max(self._tokens, self.end_id + 1)
+        self.size = max(size, self._tokens, self.end_id + 1)
+        self.other_end_ids = [n for n in other_end_ids if n != self.end_id and 0 <= n < self.size]
         model = description["model"]
         self.unknown_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
         bare, framed = self._engine.encode(["a"])[0], self._engine.frame("a")
@@ -45,27 +48,13 @@ class JsonTokenizer(Tokenizer):
         added = description.get("added_tokens") or []
         self.special_spellings = [token["content"] for token in added if token["special"]]
 
-    @classmethod
-    def from_file(cls, path: files.Path) -> Self:
-        """Reads the file, and the settings that Hugging Face keeps beside it."""
-        beside = path.parent / "tokenizer_config.json"
-        settings = files.read_json(beside) if beside.exists() else {}
-        template = settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if (path.parent / "chat_template.jinja").exists():
-            template = (path.parent / "chat_template.jinja").read_bytes().decode()
-        end, start = (_token_text(settings.get(key)) for key in ("eos_token", "bos_token"))
-        tokenizer = cls(path.read_bytes(), end, start, template)
-        if "eos_token" not in tokenizer.special_tokens:
-            console.notice(f"{path} has no end-of-text token, so id {tokenizer.end_id} is added.")
-        return tokenizer
-
     def options(self) -> dict[str, object]:
         return {
             "end_token": self.special_tokens.get("eos_token"),
             "start_token": self.special_tokens.get("bos_token"),
             "chat_template": self.chat_template,
+            "other_end_ids": self.other_end_ids,
+            "size": self.size,
         }
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
@@ -91,10 +80,6 @@ class JsonTokenizer(Tokenizer):
     @functools.cached_property
     def _template_engine(self) -> "_Engine":
         return _Engine(self.payload, specials_as_text=False)
-
-
-def _token_text(entry: str | dict[str, Any] | None) -> str | None:
-    return entry["content"] if isinstance(entry, dict) else entry
 
 
 class _Engine:

@@ -1,5 +1,6 @@
 """--init: the architecture and the weights that a run takes from the model it starts from."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from seqjax import console
 from seqjax.config import values
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS, RETRIEVAL_TASKS, Config
+from seqjax.data.records import Metadata
 from seqjax.errors import UserError
 from seqjax.layers.lora import is_adapter
 from seqjax.parallel import hosts
@@ -29,7 +31,15 @@ _OWN_MODEL_KEYS = (
 )
 # These describe modules that are initialised afresh if the starting model lacks or differs in them.
 _DECODER_KEYS = ("model.decoder", "model.decoder_layers", "model.coverage", "model.pointer")
-_PART_KEYS = ("model.decoder_layers", "model.pointer", "model.pooling", "model.unit_vectors")
+_PART_KEYS = (
+    "model.decoder_layers",
+    "model.pointer",
+    "model.pooling",
+    "model.unit_vectors",
+    "model.head_layer",
+)
+# These too fix the meaning of weights.
+_MODEL_METADATA = ("classes", "source_vocab_size", "target_lead", "pair_separators", "generation")
 _FIXED_CONTEXT = (
     " It has a learned vector for each position.\nTo train on shorter sequences, set batch.length. "
     "Longer ones need another model."
@@ -69,8 +79,11 @@ def inherit_config(job: Job, start: Description) -> Config:
         own_parts.update(_DECODER_KEYS)
     if "model.context" in job.chosen and start.config.model.positions != "learned":
         own_parts.add("model.context")  # No weight depends on it.
-    if start.metadata.get("pooling_is_open"):
-        own_parts |= {"model.pooling"}
+    is_other_task = TASKS.built_in_base(job.config.task) != TASKS.built_in_base(start.config.task)
+    if is_other_task:
+        own_parts.add("model.head_layer")
+    if start.metadata.get("pooling_is_open") or (is_other_task and "head_output" in start.metadata):
+        own_parts.add("model.pooling")
     changed = [key for key in fixed if ours[key] != theirs[key] and key not in own_parts]
     if conflicting := [key for key in changed if key in job.chosen]:
         key = conflicting[0]
@@ -85,6 +98,14 @@ def inherit_config(job: Job, start: Description) -> Config:
     if changed:
         console.notice(f"the architecture and the tokenizer are those of {job.init}.")
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
+    usual = {
+        "model": start.metadata.get("task_settings", {}).get(
+            TASKS.built_in_base(job.config.task), {}
+        )
+    }
+    if "generation" in start.metadata:
+        usual["decode"] = dataclasses.asdict(start.config.decode)
+    inherited |= {key: x for key, x in values.flatten(usual).items() if key not in job.chosen}
     if "batch.length" not in job.chosen:
         # Keep the config's sequence length, if the model's context and batch.tokens allow it.
         context = inherited.get("model.context", job.config.model.context)
@@ -93,13 +114,25 @@ def inherit_config(job: Job, start: Description) -> Config:
     return values.update(job.config, inherited)
 
 
+def inherit_metadata(config: Config, ours: Metadata, start: Description) -> Metadata:
+    """The metadata of this run's data, with what the starting model decides."""
+    kept: Any = {name: x for name, x in start.metadata.items() if name in _MODEL_METADATA}
+    generation = kept.get("generation", {})
+    if refusal := start.metadata.get("refusal") or generation.get("refusal"):
+        console.notice(f"the starting model is taken in part: {refusal}.")
+    if generation:
+        kept["generation"] = {name: x for name, x in generation.items() if name != "refusal"}
+    return ours | kept | TASKS[config.task].inherited_metadata(ours, start.metadata)
+
+
 def inherit_params(trainer: Trainer, init: str) -> dict[str, jax.Array]:
     """The parameters that the model of --init shares with this one, by dotted name."""
     (start, read_params, origin), task = open_model(init), trainer.task
     hosts.agree_on_places({"starting weights": [origin]})
-    their_task = TASKS[start.config.task](
-        start.config, start.tokenizer.size, start.metadata, task.kernels
-    )
+    config = start.config
+    if start.metadata.get("has_pooler") and task.config.model.pooling == "pooler":
+        config = values.update(config, {"model.pooling": "pooler"})
+    their_task = TASKS[config.task](config, start.tokenizer.size, start.metadata, task.kernels)
     theirs = flatten_dict(read_params(abstract_params(their_task, trainer.mesh)), sep=".")
     ours = flatten_dict(without_frozen(trainer.abstract.params), sep=".")
     shared = {

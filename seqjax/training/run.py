@@ -26,6 +26,7 @@ from seqjax.parallel.mesh import build_mesh
 from seqjax.storage import branches, run_folder
 from seqjax.storage.checkpointing import CheckpointWriter
 from seqjax.storage.checkpoints import Checkpoint, Progress, Unreadable, list_checkpoints, set_aside
+from seqjax.storage.huggingface.matching import export_obstacle
 from seqjax.storage.metrics_log import METRICS_FILE, read_metrics
 from seqjax.storage.ownership import Owner, owning
 from seqjax.storage.run_folder import RUN_FILE, Description
@@ -158,6 +159,8 @@ def _train(job: Job, mesh: Mesh, hardware: Hardware, owner: Owner | None) -> Non
     if owner:  # A time limit's estimate would make an evaluation job end too soon.
         owner.note(steps=None if length.time_limit else last, best_by=policy.best_by)
     _introduce(trainer, datasets, start.step, length, pretrained=bool(job.init))
+    if not latest and (obstacle := export_obstacle(run)):
+        console.notice(f"export --format hf will refuse this model: {obstacle}.")
     peak = peak_flops(device)
     mfu_per_token = task.flops_per_token() / (peak * mesh.size) if peak else None
 

@@ -33,10 +33,9 @@ from seqjax.tokenizers.loading import TRAINED_KINDS, open_tokenizer, stored_toke
 from seqjax.tokenizers.vocab.checks import require_sound
 from seqjax.tokenizers.vocab.listings import listing_of
 from seqjax.training.datasets import Datasets
-from seqjax.training.inheriting import inherit_config
+from seqjax.training.inheriting import inherit_config, inherit_metadata
 from seqjax.training.job import Job
 
-_MODEL_METADATA = ("classes",)  # These too fix the meaning of weights.
 _LASTING_FIELDS = ("id", "state", "cause", "steps", "best_by", "branch", "schedule")
 # These also apply to raw --valid files.
 _READING = ("encoding", "columns", "source_lang", "target_lang")
@@ -77,15 +76,9 @@ def establish(job: Job) -> Datasets:
     elif job.init:
         _report_replay(job.init, config, inputs)
     splits = list(datasets.train.values())
-    metadata = (
-        datasets.metadata()
-        | TASKS[config.task].model_metadata(config, tokenizer, splits)
-        | {
-            name: x
-            for name, x in (start.metadata if start else {}).items()
-            if name in _MODEL_METADATA
-        }
-    )
+    metadata = datasets.metadata() | TASKS[config.task].model_metadata(config, tokenizer, splits)
+    if start:
+        metadata = inherit_metadata(config, metadata, start)
     if not resuming:
         check_special_tokens(
             _encoder_texts(job, config, datasets),
@@ -101,9 +94,8 @@ def establish(job: Job) -> Datasets:
         for role, paths in folders.items()
     }
     fields = {name: record[name] for name in _LASTING_FIELDS if resuming and name in record}
-    Description(config, tokenizer, metadata).write(
-        folder, RUN_FILE, **fields, inputs=inputs, folders=places
-    )
+    description = Description(config, tokenizer, metadata, start.companions if start else {})
+    description.write(folder, RUN_FILE, **fields, inputs=inputs, folders=places)
     return datasets
 
 

@@ -10,7 +10,7 @@ from seqjax.data.records import Record
 from seqjax.errors import UserError
 from seqjax.tokenizers import hub
 from seqjax.tokenizers.base import Tokenizer, UnencodableText
-from seqjax.tokenizers.loading import find_tokenizer, open_tokenizer, stored_tokenizer
+from seqjax.tokenizers.loading import find_tokenizer, open_tokenizer
 from seqjax.tokenizers.vocab.checks import Fault, counts, find_faults, quoted
 from seqjax.tokenizers.vocab.listings import Listing, listing_of, read_listing
 
@@ -27,7 +27,7 @@ def open_listing(spec: str, of_source: bool = False) -> Listing:
     """`of_source` asks for a model's source side, if that has a vocabulary of its own."""
     if not (path := find_tokenizer(spec)).is_dir():
         return read_listing(path)
-    tokenizer = stored_tokenizer(path)
+    tokenizer = open_tokenizer(spec)
     return listing_of((of_source and tokenizer.source) or tokenizer)
 
 
@@ -76,7 +76,7 @@ def _embedding_size(model: str) -> int | None:
 
     None for a seqjax model, whose embedding has the size of its vocabulary.
     """
-    if find_tokenizer(model).is_dir():
+    if (find_tokenizer(model) / "tokenizer" / "info.json").exists():
         return None
     folder = files.resolve(model)
     path = (folder if folder.exists() else hub.download(model, ["config.json"])) / "config.json"

@@ -9,6 +9,7 @@ from seqjax import console, files
 from seqjax.config import values
 from seqjax.errors import UserError
 from seqjax.inference.runtime import Runtime
+from seqjax.layers.adjusted_head import LOGIT_BIAS
 from seqjax.layers.lm_head import padded_vocab_size
 from seqjax.storage.exports import write_export
 from seqjax.storage.run_folder import Description
@@ -28,6 +29,10 @@ def remap_model(
             "this model has bigram embeddings, which are found by a hash of the token ids. They "
             "cannot be carried to other ids."
         )
+    if "target_lead" in before.metadata:
+        raise UserError(
+            "this model's settings name tokens by id, so they cannot be carried to other ids."
+        )
     if source and not old.source:
         raise UserError("this model has one vocabulary, so --source-tokenizer has no effect.")
     if (target and target.source) or (source and source.source):
@@ -42,13 +47,16 @@ def remap_model(
     if classes := metadata.get("classes"):  # A new token counts as a rare one.
         new_classes = np.where(old_ids < 0, max(classes), np.array(classes)[old_ids])
         metadata["classes"] = new_classes.tolist()
+    metadata.pop("generation", None)  # It may name tokens by id.
     if metadata.pop("marks", None):
         metadata |= special_token_metadata(before.config.model, new.source or new)
 
     def read_params() -> Any:
         params = flatten_dict(runtime.params, sep=".")
         for name in params:
-            if name.endswith(("token_table", "output_table")):
+            if name == LOGIT_BIAS:
+                params[name] = _remapped(np.asarray(params[name])[:, None], old_ids)[:, 0]
+            elif name.endswith(("token_table", "output_table")):
                 # Only an encoder's embedding has a nested name.
                 ids = source_old_ids if "." in name else old_ids
                 params[name] = _remapped(np.asarray(params[name]), ids)

@@ -1,8 +1,6 @@
 """Each kind of plugin, through the public names alone."""
 
-import json
 import pathlib
-import shutil
 
 import flax.linen as nn
 import jax
@@ -18,6 +16,7 @@ from seqjax.launch import bundle
 from seqjax.launch.job import Job
 from seqjax.models import gpt
 from tests.examples import SMALL, write_task
+from tests.guards.samples import copy_sample, edit, logit_error
 from tests.support import (
     TINY,
     assert_same_run,
@@ -26,7 +25,6 @@ from tests.support import (
     preempted_at,
     saved_arrays,
     write_corpus,
-    write_word_tokenizer,
 )
 
 SHORT = TINY | {"train.steps": 4}
@@ -239,19 +237,13 @@ def test_an_optimizer_is_an_optax_one_at_a_learning_rate_of_1(corpus, tmp_path):
 
 
 def test_a_family_loads_a_model_type_of_its_own(tmp_path):
-    samples = pathlib.Path(__file__).parents[1] / "guards" / "transformers"
-    folder = shutil.copytree(samples / "llama", tmp_path / "model")
-    write_word_tokenizer(folder, {f"w{n}": n for n in range(2, 12)})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "cousin"}))
+    folder, known = copy_sample("llama", tmp_path / "model")
+    edit(folder / "config.json", model_type="cousin")
     with pytest.raises(seqjax.UserError, match="A plugin can add another"):
         seqjax.load(folder)
     cousin = extend.Family(**vars(registry.FAMILIES["llama"]) | {"model_type": "cousin"})
     seqjax.register("family", "cousin", cousin)
-    known = json.loads((samples / "llama.json").read_text())
-    np.testing.assert_allclose(
-        seqjax.load(folder).logits(known["tokens"]), known["logits"], atol=1e-4
-    )
+    assert logit_error(seqjax.load(folder), known) < 1e-4
 
 
 def test_plugin_files_travel_with_a_launched_job(plugin, cli):

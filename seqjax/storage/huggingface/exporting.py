@@ -1,155 +1,144 @@
 """Writing a folder that transformers loads, from the import tables read backwards."""
 
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from seqjax import files
-from seqjax.config import values
-from seqjax.config.registry import FAMILIES, TASKS
-from seqjax.config.schema import ENCODER_TASKS, KEYS, Config
+from seqjax.config.registry import TASKS
+from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS, ModelConfig
 from seqjax.errors import UserError
-from seqjax.storage.huggingface import pooling as hf_pooling
-from seqjax.storage.huggingface.family import VOCABULARY_TABLES, Family
+from seqjax.storage.huggingface import heads, sentence_transformers
+from seqjax.storage.huggingface.family import Head, Settings
+from seqjax.storage.huggingface.generation import GENERATION_FILE, generation_keys, write_generation
+from seqjax.storage.huggingface.matching import Match
+from seqjax.storage.huggingface.tensor_map import (
+    Slot,
+    list_slots,
+    position_table,
+    shapes_of,
+    unmapped,
+)
+from seqjax.storage.huggingface.tokenizer_files import write_tokenizer
 from seqjax.storage.run_folder import Description
-from seqjax.tokenizers.tokenizer_json import JsonTokenizer
-from seqjax.tokenizers.vocab.conversion import as_tokenizer_json
+from seqjax.storage.tensors import LazyTensor
+
+# What transformers wrote about the file or the head that the model came with.
+_STALE = (
+    "torch_dtype",
+    "transformers_version",
+    "_name_or_path",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "_num_labels",
+)
+_OF_A_READY_HEAD = ("problem_type", "sbert_ce_default_activation_function", "sentence_transformers")
 
 
-def choose_family(config: Config) -> Family:
-    task = TASKS.built_in_base(config.task)
-    obstacles = {name: _obstacles(f, config) for name, f in FAMILIES.items() if task in f.tasks}
-    if not obstacles:
-        raise UserError(
-            f"a {config.task} model has no counterpart in transformers. Use --format seqjax."
-        )
-    for name, found in obstacles.items():
-        if not found:
-            return FAMILIES[name]
-    listed = "".join(f"  {name} has no {', '.join(found)}\n" for name, found in obstacles.items())
-    raise UserError(
-        f"this block has no counterpart in transformers:\n{listed}"
-        "Use --format seqjax, or train with settings that one of them has."
-    )
-
-
-def _obstacles(family: Family, config: Config) -> list[str]:
-    """The model's settings that the family does not map, and that are not at their defaults."""
-    model, ours = config.model, values.nested(values.in_effect(config))["model"]
-    # A size that is spelled out, but equals the derived one, counts as left out.
-    is_derived = {
-        "kv_heads": model.key_heads == model.heads,
-        "head_width": model.head_size * model.heads == model.width,
-        "embedding_width": model.embedding_size == model.width,
+def write_description(
+    match: Match, description: Description, dtype: str, folder: files.Path
+) -> Head | None:
+    """Writes every file but the weights, and returns the head that config.json names."""
+    config, metadata, companions = description.config, description.metadata, description.companions
+    token_ids = write_tokenizer(description, folder)
+    stale = _STALE if "head_output" in metadata else (*_STALE, *_OF_A_READY_HEAD)
+    theirs = {key: value for key, value in match.theirs.items() if key not in stale}
+    head = None
+    if config.task in DECODER_TASKS:
+        if config.task in ENCODER_DECODER_TASKS:
+            end = description.tokenizer.end_id
+            start = metadata.get("target_lead", [end])[0]
+            token_ids |= {"decoder_start_token_id": start, "forced_eos_token_id": None}
+        _write_generation(description, token_ids, folder)
+    else:
+        head, of_head = heads.fitting_head(match.family, config, metadata)
+        theirs |= of_head
+        original = json.loads(companions.get(sentence_transformers.MODEL_FILE, "{}"))
+        if "head_output" not in metadata:
+            sentence_transformers.write_settings(description, original, folder)
+        elif original:
+            files.write_json(folder / sentence_transformers.MODEL_FILE, original)
+    # A model that came from transformers keeps its ids, and the defaults that stand for them.
+    theirs = (token_ids if "config.json" not in companions else {}) | theirs
+    theirs |= {
+        "architectures": [(head or match.family).architecture],
+        "vocab_size": description.tokenizer.size,
+        "dtype": dtype,
+        # transformers carries a key that it does not know along, and we read it back.
+        "seqjax": {
+            "task": TASKS.built_in_base(config.task),
+            "facts": {key: value for key, value in metadata.items() if key != "generation"},
+            "data": {
+                name: getattr(config.data, name) for name in TASKS[config.task].codec.remembered
+            },
+            "model": {
+                name: getattr(config.model, name)
+                for name in ("pooling", "unit_vectors", "head_layer")
+            },
+        },
     }
-    ours |= {name: 0 for name in is_derived if is_derived[name]}
-    mapped = {setting.ours: setting for setting in family.settings}
-
-    def fits(name: str, value: Any) -> bool:
-        key = KEYS[f"model.{name}"]
-        has_effect = config.task in key.metadata.get("tasks", TASKS) and name not in family.ignored
-        if not has_effect or key.metadata.get("training_only"):
-            return True
-        if name in mapped:
-            spellings = mapped[name].values
-            return not spellings or value in spellings.values()
-        if name == "bias" and family.implied.get(name):  # Biases that we lack are written as zeros.
-            return True
-        return value == family.implied.get(name, key.default)
-
-    return [f"model.{name}={value}" for name, value in ours.items() if not fits(name, value)]
+    files.write_json(folder / "config.json", theirs)
+    return head
 
 
-def their_config(family: Family, description: Description) -> dict[str, Any]:
-    model, tokenizer = description.config.model, description.tokenizer
-    ours = values.nested(values.in_effect(description.config))["model"]
-    ours |= {
-        "kv_heads": model.key_heads,
-        "head_width": model.head_size,
-        "mlp_width": model.mlp_size,
-    }
-    config = {
-        "model_type": family.model_type,
-        "architectures": [family.architecture],
-        "vocab_size": tokenizer.size,
-        "bos_token_id": tokenizer.prefix[0] if tokenizer.prefix else tokenizer.end_id,
-        "eos_token_id": tokenizer.end_id,
-        "dtype": "float32",
-    }
-    for setting in family.settings:
-        value = ours[setting.ours]
-        spellings = (theirs for theirs, v in (setting.values or {}).items() if v == value)
-        config[setting.theirs] = next(spellings, value)
-    return config
+def _write_generation(description: Description, token_ids: Settings, folder: files.Path) -> None:
+    companions = description.companions
+    if GENERATION_FILE in companions:
+        original = json.loads(companions[GENERATION_FILE])
+    elif "config.json" in companions:
+        original = generation_keys(json.loads(companions["config.json"]))
+    else:
+        original = {key: value for key, value in token_ids.items() if value is not None}
+        if description.config.task in ENCODER_DECODER_TASKS:
+            original["max_length"] = description.config.sequence_length
+    written = write_generation(description.config, original)
+    if written != original:  # With this flag, transformers would go by config.json instead.
+        written.pop("_from_model_config", None)
+    files.write_json(folder / GENERATION_FILE, written)
 
 
 def their_tensors(
-    family: Family, params: dict[str, np.ndarray], vocab_size: int
-) -> dict[str, np.ndarray]:
-    own, params = set(params), dict(params)
-    if family.implied.get("bias"):
-        for name, value in list(params.items()):
-            owner, _, kind = name.rpartition(".")
-            if kind in ("kernel", "scale"):
-                params.setdefault(
-                    f"{owner}.bias", np.zeros_like(value[..., 0, :] if kind == "kernel" else value)
-                )
-    mapped = {name for weight in family.weights for name in weight.ours}
-    if unmapped := sorted(own - mapped):
+    match: Match, head: Head | None, description: Description, params: Mapping[str, Any]
+) -> dict[str, LazyTensor]:
+    """`params` are ours by dotted name."""
+    family, vocab_size, ours = match.family, description.tokenizer.size, description.config.model
+    config = dataclasses.replace(description.config, model=match.model)
+    shapes = shapes_of(config, vocab_size, description.metadata)
+    slots = list_slots(
+        family, heads.weights_on_top(head), match.model, shapes, vocab_size, family.prefix
+    )
+    if lost := unmapped(params, slots, ours):
         raise UserError(
-            f"a {family.architecture} has no place for the weight {unmapped[0]}. "
-            "Use --format seqjax."
+            f"a {family.architecture} has no place for the weight {lost}. Use --format seqjax."
         )
+
+    def reader(slot: Slot) -> Callable[[], np.ndarray]:
+        return lambda: slot.joined([_array(name, shapes[name], params, ours) for name in slot.ours])
+
     tensors = {}
-    for weight in family.weights:
-        if weight.ours[0] not in params:
-            continue
-        joined = np.concatenate([params[name] for name in weight.ours], axis=-1)
-        joined = joined[:vocab_size] if weight.ours[0] in VOCABULARY_TABLES else joined
-        name = family.prefix + weight.theirs if weight.prefixed else weight.theirs
-        for layer, tensor in enumerate(joined if "{}" in name else [joined]):
-            tensors[name.format(layer)] = np.ascontiguousarray(
-                tensor.T if weight.transposed else tensor
-            )
+    for slot in slots:
+        # Once the LM head is untied, transformers unties the embedding's other uses too.
+        is_untied = slot.ours[0].endswith("token_table") and not match.model.tie_embeddings
+        for name in (slot.name, *(slot.weight.copies if is_untied else ())):
+            tensors[name] = LazyTensor(slot.shape, reader(slot))
     return tensors
 
 
-def write_description(family: Family, description: Description, folder: files.Path) -> None:
-    tokenizer = as_tokenizer_json(description.tokenizer)
-    files.write_whole(folder / "tokenizer.json", tokenizer.payload)
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": description.config.model.context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        **tokenizer.special_tokens,
-    }
-    if template := description.metadata.get("chat_template") or tokenizer.chat_template:
-        settings["chat_template"] = template
-    ours, config = description.config, their_config(family, description)
-    if ours.task in ENCODER_TASKS:
-        settings |= _encoder_tokens(tokenizer)
-        config |= hf_pooling.describe_head(description)
-        hf_pooling.write_pooling(ours.model, folder)
-    files.write_json(folder / "tokenizer_config.json", settings)
-    # transformers carries a key that it does not know along, and we read it back.
-    config["seqjax"] = {
-        "task": TASKS.built_in_base(ours.task),
-        "facts": description.metadata,
-        "data": {name: getattr(ours.data, name) for name in TASKS[ours.task].codec.remembered},
-        "model": {"pooling": ours.model.pooling, "unit_vectors": ours.model.unit_vectors},
-    }
-    files.write_json(folder / "config.json", config)
-
-
-def _encoder_tokens(tokenizer: JsonTokenizer) -> dict[str, Any]:
-    if not tokenizer.prefix:
-        raise UserError("this tokenizer does not frame a text as BERT's do. Use --format seqjax.")
-    end = tokenizer.spell(tokenizer.end_id)
-    padding = next((token for token in tokenizer.special_spellings if "pad" in token.lower()), end)
-    return {
-        "cls_token": tokenizer.spell(tokenizer.prefix[0]),
-        "sep_token": end,
-        "pad_token": padding,
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-    }
+def _array(
+    name: str, shape: tuple[int, ...], params: Mapping[str, Any], model: ModelConfig
+) -> np.ndarray:
+    """One of our parameters, or one that the family adds without changing what is computed."""
+    if name.endswith("position_table"):
+        table = np.asarray(params[name]) if name in params else position_table(model)
+        if len(table) == shape[0]:
+            return table
+        return np.pad(table[-model.context :], ((shape[0] - model.context, 0), (0, 0)))
+    if name in params:
+        return np.asarray(params[name])
+    if name == "output_table":
+        return np.asarray(next(params[each] for each in params if each.endswith("token_table")))
+    return np.zeros(shape, np.float32)  # A bias.

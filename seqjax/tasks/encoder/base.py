@@ -21,7 +21,7 @@ from seqjax.decoding.options import flag
 from seqjax.errors import UserError
 from seqjax.layers.linear import Linear, LinearSettings
 from seqjax.layers.special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
-from seqjax.models.encoder import Encoder, Pooling
+from seqjax.models.encoder import Encoder, HeadLayer, Pooling
 from seqjax.ops.kernels import Kernels
 from seqjax.parallel.mesh import constrain
 from seqjax.tasks import examples as ex
@@ -38,8 +38,8 @@ from seqjax.tokenizers.base import Ids, Tokenizer
 class Network:
     """An encoder with a head.
 
-    Its parameters are "encoder", "pooling" (if the pooling has weights) and "head" (if `outputs` is
-    above 0).
+    Its parameters are "encoder", "pooling" (if the pooling has weights), and "head" with any
+    "head_layer" (if `outputs` is above 0).
     """
 
     model: ModelConfig
@@ -68,6 +68,10 @@ class Network:
             parts["pooling"] = self._pooling(Kernels()).init(
                 keys[0], jnp.zeros((1, 1, width)), jnp.ones(1, int)
             )
+        if self.outputs and self.model.head_layer != "none":
+            parts["head_layer"] = self._head_layer.init(
+                jax.random.fold_in(key, 2), jnp.zeros((1, width))
+            )
         if self.outputs:
             parts["head"] = self._head.init(keys[1], jnp.zeros((1, inputs * width)))
         return {name: part["params"] for name, part in parts.items() if part}
@@ -84,7 +88,7 @@ class Network:
         return self._pooling(self.kernels).apply(variables, states, lengths)
 
     def _pooling(self, kernels: Kernels) -> Any:
-        return Pooling(self.model.pooling, LinearSettings.from_config(self.model, kernels))
+        return Pooling(self.model.pooling, self._linear(kernels))
 
     def vectors(
         self, params: Params, batch: Mapping[str, Any], key: jax.Array | None = None
@@ -92,12 +96,23 @@ class Network:
         return self.pool(params, self.states(params, batch, key), batch["lengths"])
 
     def head(self, params: Params, x: jax.Array) -> jax.Array:
+        if "head_layer" in params:
+            x = self._head_layer.apply({"params": params["head_layer"]}, x)
         return self._head.apply({"params": params["head"]}, x)
+
+    def _linear(self, kernels: Kernels) -> LinearSettings:
+        """What lies on top of the encoder is trained in full, even with LoRA."""
+        return replace(LinearSettings.from_config(self.model, kernels), lora_rank=0)
+
+    @property
+    def _head_layer(self) -> Any:
+        return HeadLayer(self.model, self._linear(replace(self.kernels, precision="float32")))
 
     @property
     def _head(self) -> Any:
         # In float32: it is small, and its logits are what the loss is made of.
-        linear = LinearSettings.from_config(self.model, replace(self.kernels, precision="float32"))
+        linear = self._linear(replace(self.kernels, precision="float32"))
+        linear = replace(linear, bias=linear.bias or self.model.head_layer != "none")
         return Linear(self.outputs, ("width", "features"), linear, is_hidden=False)
 
 
@@ -144,6 +159,15 @@ class EncoderTask(Task):
         cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]
     ) -> Metadata:
         return special_token_metadata(config.model, tokenizer)
+
+    @classmethod
+    def inherited_metadata(cls, ours: Metadata, start: Metadata) -> Metadata:
+        """Labels that the starting model has too keep its order, so that its head can be kept."""
+        columns, theirs = ours.get("labels", {}), list(start.get("labels", {}).values())
+        if not columns or list(map(set, columns.values())) != list(map(set, theirs)):
+            return {}
+        pairs = zip(columns.items(), theirs, strict=True)
+        return {"labels": {name: {k: counts[k] for k in order} for (name, counts), order in pairs}}
 
     def inherits(self, name: str, start: Task) -> bool:
         return inherits_head(name, self, start)

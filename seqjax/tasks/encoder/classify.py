@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -88,30 +89,43 @@ def two_texts(texts: Sequence[str]) -> tuple[str, str]:
     return first.strip(), second.strip()
 
 
-def joined(
-    tokenizer: Tokenizer, firsts: Sequence[Ids], seconds: Sequence[Ids], longest: int
-) -> tuple[list[Ids], list[int]]:
-    """Each pair as [CLS] first [SEP] second [SEP], and the length of its first segment.
+class PairFormat(NamedTuple):
+    """How a pair becomes one sequence: [CLS] first [SEP] second [SEP]."""
 
-    A pair that is too long is truncated in its longer text.
-    """
-    texts, sizes = [], []
-    for first, second in zip(firsts, seconds, strict=True):
-        tail = len(second) + bool(len(second))
-        head = ex.frame(tokenizer, first, max(longest - tail, -(-longest // 2)))
-        rest = [*second[: longest - len(head) - 1], tokenizer.end_id] if tail else []
-        texts.append(np.array([*head, *rest], np.int32))
-        sizes.append(len(head))
-    return texts, sizes
+    tokenizer: Tokenizer
+    separators: int
+    """The number of end tokens between the texts."""
 
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, metadata: Metadata) -> Self:
+        return cls(tokenizer, metadata.get("pair_separators", 1))
 
-def joined_lengths(tokenizer: Tokenizer, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    return firsts + ex.frame_size(tokenizer) + seconds + (seconds > 0)
+    def join(
+        self, firsts: Sequence[Ids], seconds: Sequence[Ids], longest: int
+    ) -> tuple[list[Ids], list[int]]:
+        """Each pair's ids, and the length of its first segment.
+
+        A pair that is too long is truncated in its longer text.
+        """
+        texts, sizes, end = [], [], self.tokenizer.end_id
+        for first, second in zip(firsts, seconds, strict=True):
+            rest = [*[end] * (self.separators - 1), *second] if len(second) else []
+            tail = len(rest) + bool(rest)
+            head = ex.frame(self.tokenizer, first, max(longest - tail, -(-longest // 2)))
+            rest = [*rest[: longest - len(head) - 1], end] if tail else []
+            texts.append(np.array([*head, *rest], np.int32))
+            sizes.append(len(head))
+        return texts, sizes
+
+    def lengths(self, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        return firsts + ex.frame_size(self.tokenizer) + seconds + self.separators * (seconds > 0)
 
 
 class Classifier(PooledPredictor):
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)
+        if options.get("probabilities") and self.labels.size == 1:
+            raise UserError("--probabilities has no effect on a model that gives scores.")
         if options.get("vectors"):
             return
         for given in inputs:
@@ -119,14 +133,21 @@ class Classifier(PooledPredictor):
                 self._texts(given)
 
     def _texts(self, given: Input) -> tuple[str, str]:
-        is_one = isinstance(given.value, str) and (
-            _SEPARATOR in given.value or not self.metadata.get("pairs")
+        # A ready head does not say whether it takes pairs, so there a tab decides.
+        has_two = (
+            "\t" in given.value if "head_output" in self.metadata else self.metadata.get("pairs")
         )
+        is_one = isinstance(given.value, str) and (_SEPARATOR in given.value or not has_two)
         return two_texts([given.value] if is_one else given.pair())
 
     def logits(self, firsts: Sequence[Ids], seconds: Sequence[Ids]) -> np.ndarray:
         return np.array(
-            self.reader.run("logits", *joined(self.tokenizer, firsts, seconds, self.reader.longest))
+            self.reader.run(
+                "logits",
+                *PairFormat.of(self.tokenizer, self.metadata).join(
+                    firsts, seconds, self.reader.longest
+                ),
+            )
         )
 
     def answer(self, inputs: Sequence[Input], with_probabilities: bool) -> Iterator[Prediction]:
@@ -136,11 +157,17 @@ class Classifier(PooledPredictor):
             encode(self.tokenizer, side, places) for side in zip(*pairs, strict=True)
         )
         ex.report_cut(
-            joined_lengths(self.tokenizer, ex.sizes(firsts), ex.sizes(seconds)),
+            PairFormat.of(self.tokenizer, self.metadata).lengths(
+                ex.sizes(firsts), ex.sizes(seconds)
+            ),
             self.reader.longest,
             places,
         )
-        return (self.labelled(row, with_probabilities) for row in self.logits(firsts, seconds))
+        logits, output = self.logits(firsts, seconds), self.metadata.get("head_output", "labels")
+        if output == "labels":
+            return (self.labelled(row, with_probabilities) for row in logits)
+        scores = (1 / (1 + np.exp(-logits)) if output == "sigmoid" else logits)[:, 0].tolist()
+        return (Prediction(score, [f"{score:.6g}"], {"score": score}) for score in scores)
 
 
 class Classification(EncoderTask):
@@ -152,7 +179,9 @@ class Classification(EncoderTask):
     def training_batches(self, split: Split) -> Batches:
         self.labels.check()
         examples, tokenizer = Examples(split), split.tokenizer
-        lengths = joined_lengths(tokenizer, examples.lengths("tokens"), examples.lengths("second"))
+        lengths = PairFormat.of(tokenizer, self.metadata).lengths(
+            examples.lengths("tokens"), examples.lengths("second")
+        )
         plan = ex.training_plan(
             np.arange(len(examples))[:, None], lengths, self.config.sequence_length, self.config
         )
@@ -162,8 +191,7 @@ class Classification(EncoderTask):
         self, examples: Examples, tokenizer: Tokenizer, items: np.ndarray, shape: Shape
     ) -> Batch:
         numbers = items[:, 0]
-        texts, firsts = joined(
-            tokenizer,
+        texts, firsts = PairFormat.of(tokenizer, self.metadata).join(
             examples.read("tokens", numbers),
             examples.read("second", numbers),
             shape.length,
@@ -185,8 +213,7 @@ class Classification(EncoderTask):
     def describe(self, split: Split, pretrained: bool) -> list[str]:
         examples, first = Examples(split), np.arange(1)
         ex.warn_if_few(len(examples), 100 * max(map(len, self.labels.names.values())), pretrained)
-        (ids,), _ = joined(
-            split.tokenizer,
+        (ids,), _ = PairFormat.of(split.tokenizer, self.metadata).join(
             examples.read("tokens", first),
             examples.read("second", first),
             self.config.sequence_length,
@@ -210,11 +237,15 @@ class Classification(EncoderTask):
         return "accuracy", "macro_f1", "loss"
 
     def scorer(self, split: Split, eval_options: EvalOptions, mesh: Mesh) -> Scorer:
+        if self.labels.size == 1:
+            raise UserError(
+                "this model gives a score and no labels, so it has no metrics. Use predict."
+            )
         examples, tokenizer = Examples(split), split.tokenizer
         numbers = examples.to_score(eval_options)
         firsts, seconds = examples.read("tokens", numbers), examples.read("second", numbers)
         ex.report_cut(
-            joined_lengths(tokenizer, ex.sizes(firsts), ex.sizes(seconds)),
+            PairFormat.of(tokenizer, self.metadata).lengths(ex.sizes(firsts), ex.sizes(seconds)),
             self.config.sequence_length,
         )
         metric = LabelMetrics(self.labels, examples.answers(numbers), eval_options.offline)

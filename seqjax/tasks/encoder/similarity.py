@@ -112,6 +112,14 @@ def _cosines(first: Any, second: Any) -> Any:
     return (unit(first) * unit(second)).sum(-1)
 
 
+# A pretrained model may name one of these in place of the cosine.
+_OTHER_SIMILARITIES = {
+    "dot": lambda first, second: (first * second).sum(-1),
+    "euclidean": lambda first, second: -np.linalg.norm(first - second, axis=-1),
+    "manhattan": lambda first, second: -np.abs(first - second).sum(-1),
+}
+
+
 class Comparer(PooledPredictor):
     def __init__(self, task: "Similarity", params: Params, tokenizer: Tokenizer, mesh: Mesh):
         super().__init__(task, params, tokenizer, mesh)
@@ -134,6 +142,11 @@ class Comparer(PooledPredictor):
     def compare(self, firsts: Sequence[Ids], seconds: Sequence[Ids]) -> np.ndarray:
         """Cosines [pairs] or logits [pairs, classes], from ids that have their special tokens."""
         first, second = np.split(np.array(self.reader.run("vector", [*firsts, *seconds])), 2)
+        if name := self.metadata.get("similarity"):
+            scaled = (
+                map(unit, (first, second)) if self.config.model.unit_vectors else (first, second)
+            )
+            return _OTHER_SIMILARITIES[name](*scaled)
         if not self._network.outputs:
             return _cosines(first, second)
         with jax.set_mesh(self.mesh):

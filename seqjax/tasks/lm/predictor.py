@@ -44,21 +44,36 @@ class Completer(Predictor):
         stepper = Stepper(self.model, self.params, self.mesh, self.config.model.context)
         return TextGenerator(stepper, self.tokenizer, self.config.batch.tokens)
 
+    def decoding(self, usual: Decoding, options: Options) -> Decoding:
+        return usual.with_model_defaults(self.metadata.get("generation", {})).with_options(options)
+
+    def _suggest_chat(self, options: Options) -> None:
+        if (
+            "chat" not in options
+            and self.prompter.prefers_chat
+            and not self.prompter.trained_on_chat
+        ):
+            console.notice(
+                "this model has a chat template, but the prompt is continued as plain text. To ask "
+                "it as a user's message, add --chat."
+            )
+
     def orders(self, prompts: Mapping[int, list[int]], decoding: Decoding) -> dict[int, Order]:
         """Gives each prompt its limit of new tokens.
 
         Sampling slides its window past the model's context, but beam search has to stop there.
         """
-        limit = NEW_TOKENS if decoding.max_new_tokens is None else decoding.max_new_tokens
-        orders = {number: Order(ids, limit) for number, ids in prompts.items()}
+        orders = {n: Order(ids, decoding.limit(len(ids), NEW_TOKENS)) for n, ids in prompts.items()}
         if decoding.beam.width > 1:
             room = {n: self.prompter.context + 1 - len(ids) for n, ids in prompts.items()}
-            if cut := sum(left < limit for left in room.values()):
+            if cut := [order.limit for n, order in orders.items() if room[n] < order.limit]:
                 console.notice(
-                    f"beam search ends at the model's context, so {cut:,} text(s) get fewer than "
-                    f"{limit:,} new tokens."
+                    f"beam search ends at the model's context, so {len(cut):,} text(s) get fewer "
+                    f"than {cut[0]:,} new tokens."
                 )
-            return {n: order._replace(limit=min(limit, room[n])) for n, order in orders.items()}
+            return {
+                n: order._replace(limit=min(order.limit, room[n])) for n, order in orders.items()
+            }
         return orders
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
@@ -69,7 +84,7 @@ class Completer(Predictor):
             return
         if options.get("per_token"):
             raise UserError("--per-token goes with --log-probabilities.")
-        GREEDY.with_options(options)
+        self.decoding(GREEDY, options)
         for given in inputs:
             self._ids(given, options)
 
@@ -84,7 +99,7 @@ class Completer(Predictor):
             scored = self._scored(list(inputs.values()), bool(options.get("per_token")))
             yield from zip(inputs, scored, strict=True)
             return
-        decoding = GREEDY.with_options(options)
+        decoding = self.decoding(GREEDY, options)
         orders = self.orders(
             {n: self._ids(given, options) for n, given in inputs.items()}, decoding
         )
@@ -92,7 +107,8 @@ class Completer(Predictor):
             yield number, text_prediction(found, "completion", "n_best" in options)
 
     def generate(self, prompt: str, options: Options) -> Iterator[str]:
-        decoding = SAMPLED.with_options(options)
+        decoding = self.decoding(SAMPLED, options)
+        self._suggest_chat(options)
         shaped = self.prompter.shape(prompt, options.get("chat"))
         orders = self.orders({0: self.prompter.encode(shaped, "the prompt")}, decoding)
         yield shaped if isinstance(shaped, str) else f"{prompt}\n"

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,13 +17,16 @@ from seqjax.data.prepared import Split
 from seqjax.data.records import Metadata
 from seqjax.data.shards import SyntheticTokens
 from seqjax.errors import UserError
+from seqjax.layers.special_tokens import SpecialTokens
 from seqjax.models.base import LanguageModel
+from seqjax.models.segmented import with_segments_and_tags
 from seqjax.models.word_classes import with_class_softmax
 from seqjax.tasks.autoregressive import AutoregressiveTask
 from seqjax.tasks.base import EvalOptions, Losses, Metrics, Params, Scorer
 from seqjax.tasks.lm import batches as lm_batches
 from seqjax.tasks.lm.predictor import Completer
 from seqjax.tasks.lm.records import DocumentCodec
+from seqjax.tasks.special_tokens import special_token_metadata
 from seqjax.tasks.summing import LossSums, other_means, token_metrics
 from seqjax.tokenizers.base import Tokenizer
 from seqjax.tokenizers.vocab.classes import frequency_classes
@@ -39,25 +43,34 @@ class LanguageModelling(AutoregressiveTask):
     @functools.cached_property
     def model(self) -> LanguageModel:
         config, model_type = self.config.model, LANGUAGE_MODELS[self.config.model.decoder]
-        if not config.classes:
-            return model_type(config=config, kernels=self.kernels, vocab_size=self.vocab_size)
-        if not hasattr(model_type, "embed_tokens"):
-            raise UserError("model.classes needs a model that embeds its tokens as the GPT does.")
-        # Without data, as in a plan, Zipf's law stands in for the frequencies.
-        classes = self.metadata.get("classes") or frequency_classes(
-            1 / np.arange(1, self.vocab_size + 1), config.classes
-        )
-        return with_class_softmax(model_type)(
-            config=config, kernels=self.kernels, vocab_size=self.vocab_size, class_of=tuple(classes)
-        )
+        fields: dict[str, Any] = {}
+        if config.segments or config.tag_embeddings:
+            model_type = with_segments_and_tags(model_type)
+            fields["special_tokens"] = SpecialTokens.of(self.metadata)
+        if config.classes:
+            if not hasattr(model_type, "embed_tokens"):
+                raise UserError(
+                    "model.classes needs a model that embeds its tokens as the GPT does."
+                )
+            # Without data, as in a plan, Zipf's law stands in for the frequencies.
+            classes = self.metadata.get("classes") or frequency_classes(
+                1 / np.arange(1, self.vocab_size + 1), config.classes
+            )
+            model_type, fields["class_of"] = with_class_softmax(model_type), tuple(classes)
+        return model_type(config=config, kernels=self.kernels, vocab_size=self.vocab_size, **fields)
 
     @classmethod
     def model_metadata(
         cls, config: Config, tokenizer: Tokenizer, splits: Sequence[Split]
     ) -> Metadata:
-        """Stores each token's class as "classes": the vocabulary's own, or one by frequency."""
-        if not (count := config.model.classes):
-            return {}
+        classes = (
+            cls._classes(config.model.classes, tokenizer, splits) if config.model.classes else {}
+        )
+        return special_token_metadata(config.model, tokenizer) | classes
+
+    @staticmethod
+    def _classes(count: int, tokenizer: Tokenizer, splits: Sequence[Split]) -> Metadata:
+        """Each token's class: the vocabulary's own, or one by frequency."""
         if tokenizer.classes:
             if max(tokenizer.classes) >= count:
                 raise UserError(
@@ -76,7 +89,8 @@ class LanguageModelling(AutoregressiveTask):
                 "batch.layout is packed, which would separate prompts from their completions. "
                 "Set it to auto."
             )
-        if layout == "bucketed" or prompted:
+        # Segments and tags are counted from the start of a sequence.
+        if layout == "bucketed" or prompted or "marks" in self.metadata:
             return lm_batches.bucketed(split, self.config)
         return lm_batches.packed(split.column("tokens"), self.config)
 

@@ -45,9 +45,8 @@ class TagTextCodec(PairCodec):
                 )
         else:
             tag = text = ""
-        return Record(
-            SIDES, (source.strip(), text.strip()), row.where, labels=(label_cell("tag", tag),)
-        )
+        source = source.strip() and data.source_prefix + source.strip()
+        return Record(SIDES, (source, text.strip()), row.where, labels=(label_cell("tag", tag),))
 
 
 def _split_target(row: Row) -> tuple[str, str]:

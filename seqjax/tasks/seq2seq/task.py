@@ -26,7 +26,7 @@ from seqjax.tasks.base import EvalOptions, Metrics, Params, Scorer
 from seqjax.tasks.example_records import ExampleCodec, encode
 from seqjax.tasks.examples import Examples
 from seqjax.tasks.labels import Answers
-from seqjax.tasks.seq2seq.pair_batch import pair_batch
+from seqjax.tasks.seq2seq.pair_batch import pair_batch, target_lead
 from seqjax.tasks.seq2seq.text_metrics import TextMetrics
 from seqjax.tasks.seq2seq.translator import Translator
 from seqjax.tasks.special_tokens import special_token_metadata
@@ -39,10 +39,12 @@ SIDES = ("source", "target")
 class PairCodec(ExampleCodec):
     """Stores pairs, with the metadata "source_vocab_size" and "longest_target"."""
 
+    remembered = (*ExampleCodec.remembered, "source_prefix")
     defaults: tuple[Columns, ...] = (SIDES,)
 
     def record(self, row: Row, data: DataConfig) -> Record:
-        return Record(SIDES, tuple(cell.strip() for cell in row.cells), row.where)
+        source, target = (cell.strip() for cell in row.cells)
+        return Record(SIDES, (source and data.source_prefix + source, target), row.where)
 
     def input_columns(self, data: DataConfig) -> Sequence[Columns]:
         return [(data.columns.partition(",")[0].strip() or "source",)]
@@ -104,7 +106,7 @@ class Seq2Seq(AutoregressiveTask):
     def synthetic_batches(self) -> Batches:
         def fill(items: np.ndarray, shape: Shape) -> Batch:
             ids = ex.synthetic_ids(items, self.config.side_length, self.vocab_size)
-            return pair_batch(ids, ids, 0, shape) | self.other_columns([{}] * len(items))
+            return pair_batch(ids, ids, [0], 0, shape) | self.other_columns([{}] * len(items))
 
         pairs = self.config.batch.tokens // (2 * self.config.side_length)
         return ex.stand_in(Shape(pairs, 2 * self.config.side_length, self.config.side_length), fill)
@@ -117,7 +119,8 @@ class Seq2Seq(AutoregressiveTask):
             ex.frame(tokenizer.source or tokenizer, ids, shape.source)
             for ids in examples.read("tokens", numbers)
         ]
-        batch = pair_batch(sources, examples.read("second", numbers), tokenizer.end_id, shape)
+        lead = target_lead(self.metadata, tokenizer.end_id)
+        batch = pair_batch(sources, examples.read("second", numbers), lead, tokenizer.end_id, shape)
         return batch | self.other_columns(
             examples.answers(numbers) if self.metadata.get("labels") else []
         )
@@ -127,7 +130,9 @@ class Seq2Seq(AutoregressiveTask):
 
     def _lengths(self, examples: Examples, tokenizer: Tokenizer) -> np.ndarray:
         source = examples.lengths("tokens") + ex.frame_size(tokenizer.source or tokenizer)
-        return np.stack([source, examples.lengths("second") + 1], 1)
+        return np.stack(
+            [source, examples.lengths("second") + len(target_lead(self.metadata, 0))], 1
+        )
 
     def describe(self, split: Split, pretrained: bool) -> list[str]:
         examples, tokenizer, first = Examples(split), split.tokenizer, np.arange(1)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,9 +12,7 @@ from jax.sharding import Mesh
 
 from seqjax import console
 from seqjax.data.batching.plans import Shape
-from seqjax.decoding.beam import Beam
-from seqjax.decoding.options import Decoding, DecodingOptions, flag
-from seqjax.decoding.sampling import Sampling
+from seqjax.decoding.options import GREEDY, Decoding, DecodingOptions, flag
 from seqjax.decoding.stepper import Stepper
 from seqjax.decoding.texts import Generated, Order, TextGenerator
 from seqjax.errors import UserError
@@ -24,7 +23,7 @@ from seqjax.tasks.base import Params, Task
 from seqjax.tasks.batch_runner import run_in_batches
 from seqjax.tasks.example_records import encode
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, text_prediction
-from seqjax.tasks.seq2seq.pair_batch import pair_batch
+from seqjax.tasks.seq2seq.pair_batch import pair_batch, target_lead
 from seqjax.tokenizers.base import Ids, Tokenizer
 
 _EXTRA_TOKENS = 50
@@ -39,7 +38,8 @@ class Translator(Predictor):
     ):
         super().__init__(task, params, tokenizer, mesh)
         self._model, self._context = model, task.config.sequence_length
-        self._longest_target = task.metadata["longest_target"]
+        self._longest_target = task.metadata.get("longest_target", 0)
+        self._lead = target_lead(task.metadata, tokenizer.end_id)
         self.reader = tokenizer.source or tokenizer
         """The tokenizer of the sources."""
 
@@ -49,9 +49,16 @@ class Translator(Predictor):
         return TextGenerator(stepper, self.tokenizer, max(self.config.batch.tokens, 4096))
 
     def decoding(self, options: Options) -> Decoding:
-        usual = self.config.decode
-        greedy = Sampling(temperature=0, repetition_penalty=usual.repetition_penalty)
-        return Decoding(greedy, Beam(usual.beam, usual.length_penalty)).with_options(options)
+        """The `decode.*` keys start as a pretrained model's own settings, and so outrank them."""
+        usual, found = (
+            self.config.decode,
+            GREEDY.with_model_defaults(self.metadata.get("generation", {})),
+        )
+        return replace(
+            found,
+            sampling=replace(found.sampling, repetition_penalty=usual.repetition_penalty),
+            beam=replace(found.beam, width=usual.beam, length_penalty=usual.length_penalty),
+        ).with_options(options)
 
     def check(self, options: Options, inputs: Iterator[Input]) -> None:
         super().check(options, inputs)
@@ -69,16 +76,17 @@ class Translator(Predictor):
 
         Each hypothesis includes its prefix.
         """
-        orders, end_id = {}, self.tokenizer.end_id
+        orders = {}
         for number, ids in sources.items():
             source = ex.frame(self.reader, ids, self._context).tolist()
-            prompt = [end_id, *map(int, prefixes.get(number, ()))]
-            limit = decoding.max_new_tokens
-            if limit is None:
-                limit = max(len(source) + _EXTRA_TOKENS, self._longest_target)
+            prefix = list(map(int, prefixes.get(number, ())))
+            prompt = self._lead + prefix if prefix else self._lead[:1]
+            limit = decoding.limit(
+                len(prompt), max(len(source) + _EXTRA_TOKENS, self._longest_target)
+            )
             orders[number] = Order(prompt, min(limit, self._context + 1 - len(prompt)), source)
         for number, found in self._generator.write(orders, decoding):
-            start = self.tokenizer.decode(orders[number].prompt)
+            start = self.tokenizer.decode(prefixes.get(number, ()))
             yield number, [each._replace(text=(start + each.text).strip()) for each in found]
 
     def report_unfinished(self) -> None:
@@ -91,7 +99,9 @@ class Translator(Predictor):
 
     def source_ids(self, inputs: Sequence[Input]) -> list[Ids]:
         places = [given.where for given in inputs]
-        ids = encode(self.reader, [given.text() for given in inputs], places)
+        ids = encode(
+            self.reader, [self.config.data.source_prefix + given.text() for given in inputs], places
+        )
         ex.report_cut(ex.sizes(ids) + ex.frame_size(self.reader), self._context, places)
         return ids
 
@@ -165,10 +175,10 @@ class Translator(Predictor):
         def run(numbers: np.ndarray, length: int) -> jax.Array:
             left, right = ([side[n] for n in numbers] for side in (framed, targets))
             shape = Shape(len(numbers), 2 * length, length)
-            batch = pair_batch(left, right, self.tokenizer.end_id, shape)
+            batch = pair_batch(left, right, self._lead, self.tokenizer.end_id, shape)
             return function(self._model, self.params, batch)
 
-        lengths = np.maximum(ex.sizes(framed), ex.sizes(targets) + 1)
+        lengths = np.maximum(ex.sizes(framed), ex.sizes(targets) + len(self._lead))
         return run_in_batches(run, lengths, self.config.batch.tokens // 2, self._context, self.mesh)
 
 

@@ -11,6 +11,7 @@ from seqjax.tokenizers.sentence_piece import SentencePieceTokenizer
 from seqjax.tokenizers.tokenizer_json import JsonTokenizer
 from seqjax.tokenizers.words import UNKNOWN, WordTokenizer
 
+CONVERTIBLE = (JsonTokenizer, CharacterTokenizer, WordTokenizer, SentencePieceTokenizer)
 _ADDED_END = "<|endoftext|>"
 _PROBE = "The quick  brown fox,\n\n\tit's 1,234 naïve! "
 

@@ -13,6 +13,7 @@ from seqjax import files
 from seqjax.errors import UserError
 from seqjax.tokenizers import subtokens, words
 from seqjax.tokenizers.base import Tokenizer
+from seqjax.tokenizers.pretrained import json_tokenizer
 from seqjax.tokenizers.sentence_piece import SentencePieceTokenizer
 from seqjax.tokenizers.subtokens import SubtokenTokenizer
 from seqjax.tokenizers.tokenizer_json import JsonTokenizer
@@ -83,12 +84,7 @@ def as_tokenizer(listing: Listing, path: files.Path) -> Tokenizer:
         return SubtokenTokenizer.of([token for token, _ in listing.entries])
     if listing.kind == SentencePieceTokenizer.kind:
         return SentencePieceTokenizer(listing.payload)
-    try:
-        return JsonTokenizer.from_file(path)
-    except UserError:
-        raise
-    except Exception as error:  # tokenizers 0.x raises plain Exceptions.
-        raise UserError(f"{path} cannot be loaded as a tokenizer.json: {error}") from error
+    return json_tokenizer(path)
 
 
 def as_text(kind: str, tokens: Sequence[str]) -> bytes:

@@ -12,7 +12,8 @@ from seqjax.tasks.base import Params
 from seqjax.tasks.frozen import without_frozen
 
 _ENCODER = ("encoder", "query", "document")
-_OUTPUT = ("output_table", "class_table", "pointer_gate", "pointer_bias", "head", "pooling")
+_HEAD = ("head", "head_layer", "pooling")
+_OUTPUT = ("output_table", "logit_bias", "class_table", "pointer_gate", "pointer_bias", *_HEAD)
 
 
 def group_of(name: str) -> str:
@@ -24,12 +25,13 @@ def group_of(name: str) -> str:
 
 
 def trainable(params: Params, optimizer: OptimizerConfig) -> dict[str, Any]:
-    """The trainable parameters by dotted name. If there are LoRA adapters, only they train.
+    """The trainable parameters by dotted name. With LoRA, those are the adapters and any head.
 
     Frozen parameters are left out, so they need neither gradients nor optimizer state.
     """
     flat, factors = flatten_dict(without_frozen(params), sep="."), rate_factors(optimizer)
-    flat = {name: leaf for name, leaf in flat.items() if lora.is_adapter(name)} or flat
+    if any(map(lora.is_adapter, flat)):
+        flat = {n: x for n, x in flat.items() if lora.is_adapter(n) or n.partition(".")[0] in _HEAD}
     groups = sorted(set(map(group_of, flat)))
     if absent := [group for group in factors if group not in groups]:
         raise UserError(

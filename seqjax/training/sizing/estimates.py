@@ -116,7 +116,7 @@ class StepEstimate:
 
         # A task's FLOPs count attention in full, as 12 × scores. A causal kernel does 2 × scores
         # forward and 5 × scores backward.
-        scores = model.layers * heads * self.shape.length if self.task.config.has_blocks else 0
+        scores = heads * model.keys_seen(self.shape.length) if self.task.config.has_blocks else 0
         attention = scores * (7 if layout.remat == "none" else 9)
         blocks = 2 * model.layers * model.width * (qkv + heads + mlp_in + mlp_out)
         matmul = max(self.task.flops_per_token() / layout.tensor - 12 * scores, 0)
@@ -173,7 +173,7 @@ class StepEstimate:
     def _widths(self, layout: Layout) -> tuple[float, ...]:
         """Per token and device: queries, keys and values; the heads; the MLP's input and output."""
         model = self.task.config.model
-        mlp = model.mlp_size * model.experts_per_token
+        mlp = model.expert_size * model.experts_per_token
         widths = (
             model.head_size * (model.heads + 2 * model.key_heads),
             model.head_size * model.heads,

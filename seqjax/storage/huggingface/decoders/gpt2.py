@@ -11,7 +11,7 @@ from seqjax.storage.huggingface.family import (
     norm,
 )
 
-_QKV = ("blocks.attention.query", "blocks.attention.key", "blocks.attention.value")
+QKV = ("blocks.attention.query", "blocks.attention.key", "blocks.attention.value")
 
 FAMILY = Family(
     model_type="gpt2",
@@ -48,7 +48,7 @@ FAMILY = Family(
         Weight("wte.weight", ("token_table",)),
         Weight("wpe.weight", ("position_table",)),
         *norm("h.{}.ln_1", "blocks.attention_norm"),
-        *linear("h.{}.attn.c_attn", *_QKV),
+        *linear("h.{}.attn.c_attn", *QKV),
         *linear("h.{}.attn.c_proj", "blocks.attention.output"),
         *norm("h.{}.ln_2", "blocks.mlp_norm"),
         *linear("h.{}.mlp.c_fc", "blocks.mlp.up"),
@@ -56,6 +56,5 @@ FAMILY = Family(
         *norm("ln_f", "final_norm"),
         LM_HEAD,
     ),
-    ignored=("rotary_base",),
     buffers=(".attn.bias", ".attn.masked_bias"),
 )

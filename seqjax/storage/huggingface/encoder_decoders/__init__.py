@@ -1,0 +1,1 @@
+"""The families of encoder-decoders."""
