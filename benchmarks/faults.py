@@ -194,6 +194,9 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    # Under nohup or in the background, the hosts would inherit that these are ignored.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
     rng, faults = (
         random.Random(options.seed),
         list(itertools.islice(itertools.cycle(FAULTS), options.faults)),

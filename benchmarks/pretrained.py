@@ -7,6 +7,7 @@ each line. The exit status is 1 on a mismatch.
 """
 
 import argparse
+import itertools
 import json
 import pathlib
 import subprocess
@@ -105,7 +106,7 @@ def labels_given(ours, theirs, tokenizer, kind: str, lines: list[str]) -> dict:
             for n, line in enumerate(lines)
         ]
         return {"tags": ours.predict(lines) == expected}
-    pairs = list(zip(lines, lines[1:], strict=False))
+    pairs = list(itertools.pairwise(lines))
     logits = theirs(**tokenizer(pairs, padding=True, return_tensors="pt")).logits
     if len(names) == 1:
         return {"scores": np.abs(np.array(ours.predict(pairs)) - logits[:, 0].numpy()).max()}
@@ -152,7 +153,7 @@ def fine_tuned(
     name: str, kind: str, lines: list[str], scratch: pathlib.Path
 ) -> tuple[str, pathlib.Path, str]:
     """A run of three steps, its export, and the export's kind."""
-    pairs = list(zip(lines[:40], lines[1:], strict=False))
+    pairs = list(itertools.pairwise(lines[:41]))
     data = scratch / "data.jsonl"
     if kind == "ForCausalLM":
         preset, rows = "finetune", [{"text": line} for line in lines[:40]]

@@ -61,12 +61,7 @@ class Stepper:
     def __init__(self, model: AutoregressiveModel, params: Any, mesh: Mesh, context: int):
         self.context, self._model, self._mesh = context, model, mesh
         self.kernels = model.kernels
-        given = jax.tree.leaves(params)
-        self._weights = jax.tree.map(
-            lambda x: given[x.index] if isinstance(x, _Unchanged) else x,
-            self.call(_for_decoding, model, params),
-            is_leaf=lambda x: isinstance(x, _Unchanged),
-        )
+        self._weights = with_unchanged(self.call(_for_decoding, model, params), params)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a jitted function on the model's mesh."""
@@ -116,6 +111,16 @@ def _for_decoding(model: AutoregressiveModel, params: Any) -> Any:
     head = jax.tree.map(lambda x: x.astype(model.kernels.dtype), model.lm_head(params))
     given = {id(x): _Unchanged(n) for n, x in enumerate(jax.tree.leaves(params))}
     return jax.tree.map(lambda x: given.get(id(x), x), (model.for_decoding(params), head))
+
+
+def with_unchanged(weights: Any, params: Any) -> Any:
+    """Puts the parameters themselves where `_for_decoding` left their numbers."""
+    given = jax.tree.leaves(params)
+    return jax.tree.map(
+        lambda x: given[x.index] if isinstance(x, _Unchanged) else x,
+        weights,
+        is_leaf=lambda x: isinstance(x, _Unchanged),
+    )
 
 
 def _logits(head: Any, hidden: Any) -> jax.Array:

@@ -1,9 +1,11 @@
 """Compiling the real training step for devices that exist only as a description."""
 
 import collections
+import contextlib
 import importlib.util
 import math
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -87,10 +89,23 @@ def _target_config(chip: Chip) -> str:
     )
 
 
+def _as_the_default_gpu(machine: Machine) -> contextlib.AbstractContextManager[Any]:
+    """JAX asks the local GPU, and not the one it compiles for, whether cuDNN takes a head size."""
+    if machine.topology:
+        return contextlib.nullcontext()
+    return mock.patch(
+        "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability",
+        lambda needed: float(machine.chip.generation) >= float(needed),
+    )
+
+
 def compile_step(trainer: Trainer, machine: Machine) -> tuple[dict[str, Any], str]:
     """What the compiler says of the step's largest shape, and the optimised program."""
     try:
-        program = trainer.compile(max(trainer.batches.plan.shapes, key=lambda shape: shape.tokens))
+        with _as_the_default_gpu(machine):
+            program = trainer.compile(
+                max(trainer.batches.plan.shapes, key=lambda shape: shape.tokens)
+            )
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -6,6 +6,7 @@ import pytest
 
 from seqjax.config.schema import MeshConfig
 from seqjax.decoding.beam import Beam, beam_search
+from seqjax.decoding.constraints import Constraints
 from seqjax.decoding.generation import Generation, Prompts
 from seqjax.decoding.options import GREEDY, SAMPLED
 from seqjax.decoding.stepper import Stepper
@@ -14,6 +15,7 @@ from seqjax.parallel.mesh import build_mesh
 from tests.support import MODERN, make_task, random_params
 
 END = 0
+ENDING = Constraints(end_ids=(END,))
 
 
 class Case:
@@ -62,7 +64,9 @@ def test_a_beam_wide_enough_equals_exhaustive_search(task):
     scored = [case.log_probabilities(given, paths).cumsum(1) for given in inputs]
     winners = set()
     for penalty in (0, 0.6, 2):
-        found = beam_search(case.stepper, case.prompts(inputs, 4), Beam(81, penalty, n_best=5), END)
+        found = beam_search(
+            case.stepper, case.prompts(inputs, 4), Beam(81, penalty, n_best=5), ENDING
+        )
         for totals, hypotheses in zip(scored, found, strict=True):
             every = {}
             for path, total in zip(paths, totals, strict=True):
@@ -89,10 +93,10 @@ def test_a_beam_wide_enough_equals_exhaustive_search(task):
 def test_a_short_input_is_not_changed_by_its_neighbours_and_scores_are_true(task, settings):
     case, short, long = Case(task, 8, **settings), [1, 2, 3], [1 + n % 7 for n in range(50)]
     beam = Beam(3, length_penalty=0, n_best=3)
-    (alone,) = beam_search(case.stepper, case.prompts([short], 9), beam, END)
+    (alone,) = beam_search(case.stepper, case.prompts([short], 9), beam, ENDING)
     # Others end sooner, so that the batch shrinks on the way.
     batch = case.prompts([long, [4], short, [5], [6], [7]], 9)._replace(limits=[2, 0, 9, 1, 3, 1])
-    together = beam_search(case.stepper, batch, beam, END)
+    together = beam_search(case.stepper, batch, beam, ENDING)
     assert [h.tokens for h in together[2]] == [h.tokens for h in alone]
     assert together[1] == [(0, [])] and max(len(h.tokens) for h in together[0]) <= 2
     for score, tokens in together[2]:
@@ -115,7 +119,8 @@ def test_greedy_translation_follows_the_uncached_model():
 def test_a_repetition_penalty_acts_on_a_beam():
     case = Case("lm", 50)
     (plain,), (varied,) = (
-        beam_search(case.stepper, case.prompts([[1]], 12), Beam(2), 99, p)[0] for p in (1, 50)
+        beam_search(case.stepper, case.prompts([[1]], 12), Beam(2), Constraints(), p)[0]
+        for p in (1, 50)
     )
     assert len(set(varied.tokens)) == 12 > len(set(plain.tokens))
 

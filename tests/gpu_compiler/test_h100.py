@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import types
 
 import jax
@@ -9,15 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from seqjax import files
+from seqjax.config import values
 from seqjax.config.loading import load_config
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import MeshConfig
 from seqjax.decoding import beam, generation, stepper
+from seqjax.decoding.constraints import Constraints
 from seqjax.decoding.sampling import Sampling
 from seqjax.hardware.chips import CHIPS, parse_machine
 from seqjax.ops import embedding
 from seqjax.parallel.mesh import build_mesh, replicated
 from seqjax.planning import compiling, hlo
+from seqjax.planning.report import make_plan
+from seqjax.storage.huggingface.configs import read_config
 from seqjax.training.state import abstract_params
 from seqjax.training.workload import Workload
 from tests.programs import assert_keeps_the_fsdp_rules, compile_step, sharded_task
@@ -81,7 +87,7 @@ def test_decoding_compiles_into_loops_on_the_device(name, machine):
         )
 
     with jax.set_mesh(mesh):
-        _, weights = compiled(stepper._for_decoding, params)
+        weights = stepper.with_unchanged(compiled(stepper._for_decoding, params)[1], params)
         each = np.ones(rows, np.int32)
         tokens, lengths = abstract((np.ones((rows, 32), np.int32), each))
         sources = (tokens, lengths) if name == "seq2seq" else None
@@ -90,12 +96,16 @@ def test_decoding_compiles_into_loops_on_the_device(name, machine):
         )
         assert attention_calls(read) == (2 if name == "seq2seq" else 0), "both read the source"
 
-        state = generation._SamplingState(each, each, each, np.ones((rows, 3), np.uint32), None)
-        sampling = Sampling(top_k=5, top_p=0.9)
-        arguments = sequence_cache, source_cache, *abstract((state, 0, 8))
+        draws, ending = np.ones((rows, 3), np.uint32), Constraints(end_ids=(0,))
+        state = generation._SamplingState(each, each, each, draws, None, lengths=each)
+        sampling = Sampling(top_k=5, top_p=0.9), ending
+        arguments = sequence_cache, source_cache, *abstract((state, 8))
         sample, _ = compiled(generation.sample_run, weights, sampling, *arguments)
 
-        rules, context = beam._Rules(beam.Beam(width), 0, 1.2), types.SimpleNamespace(context=128)
+        rules, context = (
+            beam._Rules(beam.Beam(width), ending, 1.2),
+            types.SimpleNamespace(context=128),
+        )
         search = beam._new_search([[1]] * rows, [9] * rows, rules, context, logits.shape[1])
         sequence_cache = jax.tree.map(
             lambda x: x.update(shape=(rows * width, *x.shape[1:])), sequence_cache
@@ -182,3 +192,60 @@ def test_each_generation_of_card_compiles(plan, card):
     found = plan(card, SMALL)
     assert found["compiler"]["cudnn_attention"]
     assert found["memory_limit"] == 0.75 * CHIPS[card].memory_gib * 2**30
+
+
+# Their config.json files as published, without the keys that do not bear on the model.
+PUBLISHED = {
+    "Qwen3 8B": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "use_sliding_window": False,
+    },
+    "Gemma 3 1B": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "num_hidden_layers": 26,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1000000,
+        "rope_local_base_freq": 10000,
+        "rms_norm_eps": 1e-6,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 512,
+        "sliding_window_pattern": 6,
+        "hidden_activation": "gelu_pytorch_tanh",
+    },
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_models_fine_tune_with_cudnn_attention(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    _, found, theirs = read_config(files.Path(tmp_path / "config.json"))
+    settings = {"batch.length": 4096, "batch.tokens": 8 * 4096, "mesh.fsdp": 8, "mesh.data": 1}
+    config = values.update(
+        found, settings | {"performance": {"layers": "scanned", "remat": "full"}}
+    )
+    plan = make_plan(
+        Workload(config, theirs["vocab_size"], {}),
+        parse_machine("8xh100"),
+        hlo_file=tmp_path / "step.hlo",
+    )
+    assert plan["compiler"]["cudnn_attention"] and plan["fits"]
+    assert plan["parameters"] == {"Qwen3 8B": 8_190_735_360, "Gemma 3 1B": 999_885_952}[name]
+    windows = set(re.findall(r'"sliding_window_length":(\d+)', (tmp_path / "step.hlo").read_text()))
+    assert windows == {"0", str(config.model.window)}

@@ -1,4 +1,7 @@
-"""Every family against the outputs of transformers. benchmarks/families.py loads our exports there."""
+"""Every family against the outputs of transformers.
+
+benchmarks/family_exports.py loads our exports in transformers itself.
+"""
 
 import json
 

@@ -17,6 +17,7 @@ from seqjax.ops.attention import attention
 from seqjax.ops.dropout import drop
 from seqjax.ops.kernels import Kernels, choose_kernels
 from seqjax.ops.matmul import decode_matmul, matmul
+from seqjax.ops.plain_attention import Scores
 from seqjax.parallel.mesh import build_mesh
 from tests.support import assert_close, normal, with_gradients
 
@@ -54,6 +55,33 @@ def test_splash_matches_plain_attention(use_devices, length, keys, lengths, devi
             lambda *x: attention(*x, lengths, Kernels(attention="splash")), inputs
         )
     assert_close(splash, plain, 1e-4)
+
+
+@pytest.mark.parametrize(("lengths", "cap"), [(None, 0), ([150, 140], 2.0)])
+def test_splash_s_window_is_that_of_plain_attention(lengths, cap):
+    inputs, lengths = normal(*[(2, 150, 1, 64)] * 3), lengths and jnp.array(lengths)
+    splash, plain = (
+        with_gradients(
+            lambda *x, k=kernels: attention(*x, lengths, k, None, Scores(30, cap=cap)), inputs
+        )
+        for kernels in (Kernels(attention="splash"), Kernels())
+    )
+    assert_close(splash, plain, 1e-4)
+
+
+@pytest.mark.parametrize("has_window", [True, False])
+def test_cudnn_is_given_the_window_of_the_block(has_window, monkeypatch):
+    """XLA's implementation of the same function stands in. The block's number is traced."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation, **masks: real(*x, **masks)
+    )
+    inputs, scores = (
+        normal(*[(2, 9, 2, 8)] * 3),
+        Scores(3).replace(has_window=jnp.array(has_window)),
+    )
+    found = attention(*inputs, None, Kernels(attention="cudnn"), None, scores)
+    assert_close(found, attention(*inputs, None, Kernels(), None, Scores(3 * has_window)), 1e-5)
 
 
 def test_dropout_keeps_its_share_and_no_mask_resembles_another():
@@ -138,6 +166,9 @@ def test_the_cpu_s_matmuls_run_at_any_size(sizes, precision):
         ("gpu", "7.5", {}, "float32 matmuls, plain attention (cudnn needs an NVIDIA GPU, Ampere"),
         ("gpu", "8.0", {"precision.compute": "float32"}, "plain attention (cudnn needs bfloat16)"),
         ("tpu", "", {"model.attention_dropout": 0.1}, "(splash has no attention dropout)"),
+        ("gpu", "9.0", {"model.window": 128}, "cudnn attention"),
+        ("gpu", "9.0", {"model.attention_cap": 50}, "(cudnn has no cap on attention scores)"),
+        ("tpu", "", {"model.relative_buckets": 32}, "(splash takes no relative position bias)"),
     ],
 )
 def test_the_choice_of_kernel_is_told(platform, capability, keys, expected):

@@ -1,4 +1,4 @@
-"""That these maps agree with transformers itself is checked by benchmarks/parity.py."""
+"""That these maps agree with transformers itself is checked in tests/guards."""
 
 import errno
 import json
@@ -17,8 +17,10 @@ from hypothesis import strategies as st
 
 import seqjax
 from seqjax import files
+from seqjax.config.loading import load_config
 from seqjax.errors import UserError
 from seqjax.storage.exports import write_export
+from seqjax.storage.huggingface.matching import choose_family
 from seqjax.storage.run_folder import Description
 from seqjax.tokenizers.characters import CharacterTokenizer
 from seqjax.tokenizers.chat import ChatFormat
@@ -26,7 +28,9 @@ from seqjax.tokenizers.sentence_piece import SentencePieceTokenizer
 from seqjax.tokenizers.vocab.conversion import as_tokenizer_json
 from tests.support import (
     MODERN,
+    TINY,
     assert_close,
+    flags,
     foreign_sentencepiece,
     make_task,
     random_params,
@@ -48,7 +52,7 @@ def export(settings, folder):
 
 def logits(task, params):
     hidden, _ = jax.jit(task.model.forward)(params, TOKENS)
-    return hidden @ task.model.lm_head(params).matrix[: TOKENIZER.size].T
+    return task.model.lm_head(params).logits(hidden)[..., : TOKENIZER.size]
 
 
 def loaded_logits(folder, **overrides):
@@ -71,6 +75,8 @@ def llama(tmp_path_factory):
             "transformer.h.0.mlp.c_fc.bias",
             (128,),
         ),
+        (MODERN, "model.layers.0.self_attn.q_norm.weight", (8,)),
+        ({"model.positions": "sinusoidal"}, "transformer.wpe.weight", (16, 32)),
         (LLAMA, "model.layers.1.self_attn.k_proj.weight", (16, 32)),
         (
             LLAMA | {"model.bias": True, "model.tie_embeddings": True},
@@ -106,13 +112,13 @@ def test_sharded_bfloat16_files_without_a_prefix_load_onto_a_mesh(llama, tmp_pat
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
-        (
-            {"rope_scaling": {"rope_type": "llama3", "factor": 8}},
-            "rope_scaling.rope_type is 'llama3'",
-        ),
-        ({"rope_scaling": {"type": "linear"}}, "rope_scaling.rope_type is 'linear'"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"mlp_bias": True}, "mlp_bias is True.*attention_bias"),
+        ({"model_type": "mamba"}, r"gpt2, llama, .*modernbert.*\n.*docs/extending\.md"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type is 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.rope_type is 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"hidden_size": "wide"}, "model.width"),
+        ({"mlp_bias": True}, r"lacks the tensor .*gate_proj\.bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "evil.Model"}}, "auto_map"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
@@ -246,9 +252,70 @@ def test_weights_are_exported_in_row_order_however_they_lie_in_memory(tmp_path):
 
 
 def test_a_block_without_a_counterpart_is_refused_by_setting(tmp_path):
-    with pytest.raises(UserError, match=r"llama has no model\.qk_norm=True\n"):
-        export(MODERN, tmp_path)
+    with pytest.raises(UserError, match=r"qwen3 has no model\.embedding_norm=True\n"):
+        export(MODERN | {"model.embedding_norm": True}, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "family"),
+    [
+        ("gpt2-124m", {}, "gpt2"),
+        ("gpt2-124m-fast", {}, "qwen3"),
+        ("demo-portable", {"model.window": 8}, "mistral"),
+        ("demo-portable", {"model.experts": 4, "model.normalize_experts": True}, "mixtral"),
+        (
+            "transformer-base",
+            {"model.norm_position": "post", "model.bias": True, "model.norm_epsilon": 1e-5},
+            "marian",
+        ),
+    ],
+)
+def test_a_model_trained_here_finds_its_family(preset, changes, family):
+    description = Description(load_config(preset, changes), TOKENIZER, {})
+    assert choose_family(description).family.model_type == family
+
+
+def test_a_run_says_at_its_start_if_it_will_not_export(cli, corpus, empty_config, tmp_path):
+    for name, norm in (("plain", False), ("odd", True)):
+        settings = flags(TINY | {"train.steps": 1, "model.embedding_norm": norm})
+        _, _, errors = cli(
+            "train", empty_config, "--data", corpus, "--out", tmp_path / name, *settings
+        )
+        assert ("gpt2 has no model.embedding_norm=True" in errors) == norm
+
+
+@pytest.mark.parametrize("form", ["seqjax", "hf"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 4e-3)])
+def test_narrow_weights_are_the_rounded_ones(cli, llama, tmp_path, form, dtype, tolerance):
+    assert cli("export", llama[0], "--out", tmp_path, "--format", form, "--dtype", dtype)[0] == 0
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert {tensor.dtype.name for tensor in stored.values()} == {dtype}
+    assert_close(loaded_logits(tmp_path), llama[1], tolerance)
+
+
+def test_a_weight_beyond_float16_is_refused(tmp_path):
+    task = make_task({}, TOKENIZER.size)
+    params = random_params(task, scale=1e6)
+    with pytest.raises(UserError, match="too large for float16"):
+        write_export(
+            Description(task.config, TOKENIZER, {}),
+            lambda: params,
+            files.Path(tmp_path),
+            True,
+            "float16",
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sentencepiece_model_goes_with_its_export(converted, tmp_path):
+    tokenizer = converted[0]
+    task = make_task(LLAMA, tokenizer.size)
+    description = Description(task.config, tokenizer, {})
+    write_export(description, lambda: random_params(task), files.Path(tmp_path), True)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert (tmp_path / "tokenizer.model").read_bytes() == tokenizer.payload
+    assert settings["add_prefix_space"] is settings["add_bos_token"] is False
 
 
 @pytest.mark.parametrize("form", ["seqjax", "hf"])

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import seqjax
-from seqjax.tasks.encoder.classify import joined
+from seqjax.tasks.encoder.classify import PairFormat
 from seqjax.tasks.encoder.label_metrics import span_metrics, spans
 from seqjax.tokenizers.characters import CharacterTokenizer
 from tests.examples import SMALL, animal, phrases, write_csv, write_lines, write_task
@@ -266,8 +266,8 @@ def test_a_gpt_is_no_start_for_an_encoder(trained, tmp_path):
 
 def test_the_longer_text_of_a_pair_is_cut():
     tokenizer, ones, twos = CharacterTokenizer.of("abc"), np.ones(20, int), np.full(20, 2)
-    texts, firsts = joined(
-        tokenizer, [ones, ones[:1], ones, ones], [twos[:1], twos, twos, twos[:0]], 8
+    texts, firsts = PairFormat(tokenizer, 1).join(
+        [ones, ones[:1], ones, ones], [twos[:1], twos, twos, twos[:0]], 8
     )
     assert ["".join(map(str, text)) for text in texts] == [
         "11111323",

@@ -86,7 +86,7 @@ class Translator(Predictor):
             )
             orders[number] = Order(prompt, min(limit, self._context + 1 - len(prompt)), source)
         for number, found in self._generator.write(orders, decoding):
-            start = self.tokenizer.decode(prefixes.get(number, ()))
+            start = self.tokenizer.decode(list(prefixes.get(number, ())))
             yield number, [each._replace(text=(start + each.text).strip()) for each in found]
 
     def report_unfinished(self) -> None:
