@@ -38,7 +38,7 @@ MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "ForSequenceClassification",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "ForSequenceClassification",
 }
-AWKWARD = "Angela Merkel, naïve in Zürich:  １０🙂 漢 1234567"
+AWKWARD = "Angela Merkel, naïve in Zürich: １０🙂 漢 1234567"
 NEW_TOKENS = 32
 
 
@@ -144,8 +144,11 @@ def compare(title: str, our_name, their_name, kind: str, lines: list[str]) -> bo
         for name, x in found.items()
     )
     print(f"{title}: {', '.join(shown)}", flush=True)
+    # In a model with large activations, float32 itself is off by more than 1e-3.
+    limits = {"outputs": 1e-3 + 2 * found["(theirs from float64)"]}
+    judged = {name: x for name, x in found.items() if "(" not in name}
     return all(
-        x if isinstance(x, bool) else x < 1e-3 for name, x in found.items() if "(" not in name
+        x if isinstance(x, bool) else x < limits.get(name, 1e-3) for name, x in judged.items()
     )
 
 

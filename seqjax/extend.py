@@ -5,7 +5,7 @@ from seqjax.layers.linear import Linear, LinearSettings, param
 from seqjax.layers.mlp import MLP
 from seqjax.layers.norm import Norm
 from seqjax.models.gpt import GPT, Block
-from seqjax.storage.huggingface.family import Family, Setting, Weight
+from seqjax.storage.huggingface.family import Family, Rule, Setting, Weight
 from seqjax.tasks.base import Metric
 from seqjax.tasks.encoder.classify import Classification
 from seqjax.tasks.lm.task import LanguageModelling
@@ -24,6 +24,7 @@ __all__ = [
     "LinearSettings",
     "Metric",
     "Norm",
+    "Rule",
     "Seq2Seq",
     "Setting",
     "Weight",

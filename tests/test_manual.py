@@ -19,6 +19,7 @@ from seqjax.cli.main import COMMANDS, parse, run
 from seqjax.config import loading, values
 from seqjax.tokenizers import hub
 from tests.examples import english, phrases, write_csv, write_lines, write_task
+from tests.guards.samples import copy_sample
 from tests.support import sentences, write_corpus, write_rows
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -140,7 +141,7 @@ def finished_runs(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny_models(gpt, bert, monkeypatch):
+def tiny_models(gpt, bert, monkeypatch, tmp_path_factory):
     """Shrinks every config, and answers for the hub with tiny local models."""
     load_config = loading.load_config
 
@@ -156,7 +157,15 @@ def tiny_models(gpt, bert, monkeypatch):
         return values.update(config, SHRUNK | size | settle | {"train.steps": 1 + is_extended})
 
     monkeypatch.setattr(loading, "load_config", load_shrunk)
-    monkeypatch.setattr(hub, "download", lambda name, _: files.Path(gpt if "gpt" in name else bert))
+    stand_ins = {"gpt": gpt} | {
+        word: copy_sample(sample, tmp_path_factory.mktemp("hub") / sample)[0]
+        for word, sample in {"t5": "t5", "NER": "bert_tagger"}.items()
+    }
+
+    def download(name, _):
+        return files.Path(next((stand_ins[word] for word in stand_ins if word in name), bert))
+
+    monkeypatch.setattr(hub, "download", download)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ def run(options: argparse.Namespace) -> None:
     from seqjax.loaded_model import Model
 
     runtime = open_runtime(options.model, overrides_of(options))
+    runtime.keep_only_for_generating()
     if options.prompt is None:
         converse(runtime, options_of(options))
         return

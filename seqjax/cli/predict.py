@@ -37,4 +37,6 @@ def run(options: argparse.Namespace) -> None:
     runtime = open_runtime(options.model, overrides_of(options))
     if options.input_pieces or options.output_pieces:
         runtime.read_through(options.input_pieces, options.output_pieces)
+    if not options.log_probabilities:
+        runtime.keep_only_for_generating()
     predict_file(runtime, options.input, options.output, options_of(options))

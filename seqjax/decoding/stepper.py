@@ -63,6 +63,13 @@ class Stepper:
         self.kernels = model.kernels
         self._weights = with_unchanged(self.call(_for_decoding, model, params), params)
 
+    def delete_unread(self, params: Any) -> None:
+        """Frees the parameters of which decoding has a copy in its own form."""
+        read = set(map(id, jax.tree.leaves(jax.block_until_ready(self._weights))))
+        for array in jax.tree.leaves(params):
+            if id(array) not in read:
+                array.delete()
+
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a jitted function on the model's mesh."""
         with jax.set_mesh(self._mesh):

@@ -115,6 +115,11 @@ class Runtime:
             )
         return found
 
+    def keep_only_for_generating(self) -> None:
+        """Frees a language model's stacked blocks, which decoding holds a second time."""
+        if isinstance(self.predictor, Completer):
+            self.predictor.stepper.delete_unread(self.params)
+
     def export(
         self, out: files.Path, hugging_face: bool, pruned: bool, dtype: str = "float32"
     ) -> None:

@@ -29,10 +29,20 @@ def start_devices(tune_process: bool = False) -> None:
     with _without_cuda_complaints():
         hosts.join()
         jax.devices()
-    if tune_process and jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+    if tune_process and _is_cpu_with_glibc():
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
+
+
+def return_free_memory() -> None:
+    """Gives back what the compiler's threads have freed, which a step on a CPU cannot reuse."""
+    if _is_cpu_with_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_cpu_with_glibc() -> bool:
+    return jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"
 
 
 @contextlib.contextmanager

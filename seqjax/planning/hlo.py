@@ -70,7 +70,10 @@ _Computation = list[_Instruction]
 
 
 def kernels(text: str) -> list[Kernel]:
-    """From `compiled.as_text()`. A loop whose length is not known counts once."""
+    """From `compiled.as_text()`. A loop whose length is not known counts once.
+
+    Of a conditional, the branch with the most FLOPs counts.
+    """
     computations = _parse(text)
     return list(_launches(computations, computations["ENTRY"], ()))
 
@@ -117,6 +120,12 @@ def _launches(
         elif opcode in ("call", "async"):
             name = instruction.attribute("to_apply") or instruction.attribute("calls")
             yield from _launches(computations, computations[name], loops)
+        elif opcode == "conditional":
+            names = re.findall(r"\b(?:true|false)_computation=%?([\w.-]+)", instruction.attributes)
+            listed = re.findall(r"branch_computations=\{([^}]*)", instruction.attributes)
+            names += re.findall(r"[\w.-]+", "".join(listed))
+            branches = (list(_launches(computations, computations[name], loops)) for name in names)
+            yield from max(branches, key=lambda found: sum(kernel.flops for kernel in found))
         elif opcode in COLLECTIVES:
             group = _first_group(instruction.attributes)
             size = sum(operand.size for operand in instruction.operands)

@@ -42,6 +42,8 @@ def make_plan(
     accumulate = fitting.micro_batches(task, shapes, mesh[0] * mesh[1])
     layout = Layout(mesh[0], mesh[1], mesh[2], accumulate, task.kernels.remat)
     memory, seconds = estimate.memory(layout), estimate.seconds(layout, hardware.machine)
+    if device.platform == "cpu":
+        memory |= {kind: size // devices for kind, size in estimate.host_memory().items()}
 
     compiler, fits = None, sum(memory.values()) <= hardware.memory
     if machine and compile_step:

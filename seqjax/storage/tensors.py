@@ -1,5 +1,6 @@
 """safetensors files, read onto a mesh and written from one, a tensor at a time."""
 
+import gc
 import json
 import math
 import os
@@ -102,6 +103,7 @@ def onto_mesh(abstract: Any, read: Callable[[str], np.ndarray]) -> Any:
     """
 
     def place(name: str, leaf: Any) -> jax.Array:
+        gc.collect(0)  # JAX lets go of the array that it copied last only in a collection.
         whole = np.atleast_1d(read(name).astype(leaf.dtype, copy=False))
         if not all(np.isfinite(whole[rows]).all() for rows in _pieces(whole.shape)):
             raise UserError(

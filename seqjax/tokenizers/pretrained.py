@@ -103,15 +103,29 @@ def _from_payload(payload: bytes, folder: files.Path, size: int) -> JsonTokenize
     if (folder / TEMPLATE_FILE).exists():
         template = (folder / TEMPLATE_FILE).read_bytes().decode()
     generation = optional_json(folder / "generation_config.json")
-    ends = generation.get("eos_token_id", optional_json(folder / "config.json").get("eos_token_id"))
+    model = optional_json(folder / "config.json")
+    ends = generation.get("eos_token_id", model.get("eos_token_id"))
+    end = settings.get("eos_token") or settings.get("sep_token")
+    if model and not end:  # transformers has it from the model's class.
+        end = _closing_token(json.loads(payload).get("post_processor") or {})
     return JsonTokenizer(
         _with_settings(payload, settings, optional_json(folder / "added_tokens.json")),
-        settings.get("eos_token") or settings.get("sep_token"),
+        end,
         settings.get("bos_token"),
         template,
         [ends] if isinstance(ends, int) else ends or [],
         size,
     )
+
+
+def _closing_token(processor: dict[str, Any]) -> str | None:
+    """The special token that a post-processor puts after a text."""
+    for each in processor.get("processors", [processor]):
+        if "sep" in each:
+            return each["sep"][0]
+        if last := each.get("single", [{}])[-1].get("SpecialToken"):
+            return last["id"]
+    return None
 
 
 def _with_settings(payload: bytes, settings: dict[str, Any], added: dict[str, int]) -> bytes:

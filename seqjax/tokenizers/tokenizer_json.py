@@ -26,7 +26,10 @@ class JsonTokenizer(Tokenizer):
         other_end_ids: Sequence[int] = (),
         size: int = 0,
     ):
-        """A `size` beyond the tokens' adds ids that no text has, for an embedding's spare rows."""
+        """`size` is that of a model's embedding, which may have rows without a token.
+
+        It may also lack the rows of the last special tokens, which no text is encoded as.
+        """
         super().__init__(payload)
         self._engine = _Engine(payload, specials_as_text=True)
         vocabulary = self._engine.vocabulary()
@@ -35,7 +38,10 @@ class JsonTokenizer(Tokenizer):
         candidates = (end_token, *_USUAL_END_TOKENS)
         end_token = next((token for token in candidates if token in vocabulary), None)
         self.end_id = vocabulary[end_token] if end_token else self._tokens
-        self.size = max(size, self._tokens, self.end_id + 1)
+        added = description.get("added_tokens") or []
+        self.special_spellings = [token["content"] for token in added if token["special"]]
+        needed = set(vocabulary.values()) - set(map(vocabulary.get, self.special_spellings))
+        self.size = max(size or self._tokens, max(needed, default=0) + 1, self.end_id + 1)
         self.other_end_ids = [n for n in other_end_ids if n != self.end_id and 0 <= n < self.size]
         model = description["model"]
         self.unknown_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
@@ -45,8 +51,6 @@ class JsonTokenizer(Tokenizer):
         self.chat_template = chat_template
         named = {"bos_token": start_token, "eos_token": end_token}
         self.special_tokens = {role: token for role, token in named.items() if token}
-        added = description.get("added_tokens") or []
-        self.special_spellings = [token["content"] for token in added if token["special"]]
 
     def options(self) -> dict[str, object]:
         return {

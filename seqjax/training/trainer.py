@@ -14,7 +14,7 @@ from seqjax.data.batching.loader import DeviceBatch, abstract_batch
 from seqjax.data.batching.plans import Batches, Shape
 from seqjax.errors import UserError
 from seqjax.parallel import hosts
-from seqjax.parallel.devices import memory_bytes
+from seqjax.parallel.devices import memory_bytes, return_free_memory
 from seqjax.parallel.layout import BatchLayout
 from seqjax.parallel.mesh import replicated, shard_count
 from seqjax.tasks.base import Task
@@ -97,6 +97,7 @@ class Trainer:
             yield
             if shortage := self._shortage(max(program_bytes(p.result()) for p in programs)):
                 raise self._out_of_memory(shortage)
+            return_free_memory()
         finally:
             pool.shutdown(cancel_futures=True)
 

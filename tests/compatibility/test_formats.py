@@ -1,4 +1,4 @@
-"""samples/v1 was written at format version 1. It must open in every later seqjax, unchanged.
+"""samples/vN was written at format version N. It must open in every later seqjax, unchanged.
 
 Its text is made up by rule. outputs.json has what the model gave when it was written.
 """
@@ -14,6 +14,8 @@ from tests.support import documents, logged
 
 SAMPLES = pathlib.Path(__file__).with_name("samples") / "v1"
 KNOWN = json.loads((SAMPLES / "outputs.json").read_text())
+SECOND = SAMPLES.with_name("v2")
+SECOND_KNOWN = json.loads((SECOND / "outputs.json").read_text())
 
 
 @pytest.fixture
@@ -58,3 +60,25 @@ def test_a_newer_version_is_refused(marker, command, copy, cli):
     (copy / marker).write_text(json.dumps(record | {"format_version": 99}))
     status, _, errors = cli(*(word.format(copy) for word in command.split()))
     assert status == 2 and "format version 99" in errors and "Upgrade seqjax" in errors
+
+
+@pytest.mark.parametrize("name", ["run", "export", "hugging_face"])
+def test_a_model_of_version_2_passes_its_checks_and_gives_its_results(name, cli):
+    model, known = seqjax.load(SECOND / name), SECOND_KNOWN
+    assert cli("verify", SECOND / name)[0] == 0
+    assert model.score(known["documents"]) == pytest.approx(known["scores"], abs=1e-3)
+    assert model.generate("a ", max_new_tokens=8, temperature=0) == known["text"]
+
+
+def test_a_run_of_version_2_resumes_on_its_own_data(tmp_path):
+    run = shutil.copytree(SECOND / "run", tmp_path / "run")
+    assert documents(run / "data") == SECOND_KNOWN["documents"]
+    seqjax.train(None, out=run, overrides={"train.steps": 24})
+    assert logged(run, "loss")[-4:] == pytest.approx(SECOND_KNOWN["later losses"], abs=1e-3)
+
+
+def test_an_export_of_a_pretrained_model_keeps_its_generation_settings(cli, tmp_path):
+    assert cli("export", SECOND / "pretrained", "--out", tmp_path, "--format", "hf")[0] == 0
+    for folder in (SECOND / "pretrained", tmp_path):
+        found = seqjax.load(folder).predict(["w4 w5 w2"], max_new_tokens=9)
+        assert found == [SECOND_KNOWN["translation"]]

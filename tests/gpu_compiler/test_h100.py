@@ -247,5 +247,7 @@ def test_published_models_fine_tune_with_cudnn_attention(name, tmp_path):
     )
     assert plan["compiler"]["cudnn_attention"] and plan["fits"]
     assert plan["parameters"] == {"Qwen3 8B": 8_190_735_360, "Gemma 3 1B": 999_885_952}[name]
-    windows = set(re.findall(r'"sliding_window_length":(\d+)', (tmp_path / "step.hlo").read_text()))
+    windows = set(
+        re.findall(r'"sliding_window_length": ?(\d+)', (tmp_path / "step.hlo").read_text())
+    )
     assert windows == {"0", str(config.model.window)}

@@ -269,3 +269,15 @@ def test_a_pretrained_encoder_decoder_fine_tunes_with_its_prefix_and_its_setting
     )
     assert model.config.decode.beam == 4
     assert model.score([("w2", "w3")]) == pytest.approx(bare.score([("w9 w9 w2", "w3")]))
+
+
+def test_a_special_token_needs_no_row_but_a_word_does(sample):
+    folder, known = sample("gpt2")
+    edit(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder={12: {"content": "<m>", "special": True}},
+    )
+    assert logit_error(seqjax.load(folder), known) < 1e-4
+    edit(folder / "tokenizer_config.json", added_tokens_decoder={12: {"content": "<m>"}})
+    with pytest.raises(UserError, match="only 12 rows"):
+        seqjax.load(folder)

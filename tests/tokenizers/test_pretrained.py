@@ -73,3 +73,10 @@ def test_each_side_of_a_translator_has_its_own_pieces_and_one_vocabulary(tmp_pat
         and pieces["source"] != pieces["target"]
     )
     assert tokenizer.decode([len(tokens) - 1, *tokenizer.encode([text])[0], 0]) == text
+
+
+def test_a_model_s_texts_end_in_the_token_that_closes_them_not_in_a_usual_one(tmp_path):
+    closing = {"type": "BertProcessing", "cls": ["<s>", 2], "sep": ["</s>", 3]}
+    write_word_tokenizer(tmp_path, {"<s>": 2, "</s>": 3, "a": 4}, post_processor=closing)
+    (tmp_path / "config.json").write_text('{"model_type": "roberta"}')
+    assert spelled(opened(tmp_path), "a") == ["<s>", "a", "</s>"]

@@ -40,9 +40,12 @@ class Completer(Predictor):
         )
 
     @functools.cached_property
+    def stepper(self) -> Stepper:
+        return Stepper(self.model, self.params, self.mesh, self.config.model.context)
+
+    @functools.cached_property
     def generator(self) -> TextGenerator:
-        stepper = Stepper(self.model, self.params, self.mesh, self.config.model.context)
-        return TextGenerator(stepper, self.tokenizer, self.config.batch.tokens)
+        return TextGenerator(self.stepper, self.tokenizer, self.config.batch.tokens)
 
     def decoding(self, usual: Decoding, options: Options) -> Decoding:
         return usual.with_model_defaults(self.metadata.get("generation", {})).with_options(options)

@@ -23,6 +23,7 @@ from seqjax.training.state import check_heads_divide, count
 
 REMATS = ("none", "light", "full")
 _KERNELS_PER_LAYER = 55
+_PROGRAM_BYTES = 500 << 20  # Python, the libraries and the compiled steps.
 
 
 class Layout(NamedTuple):
@@ -103,6 +104,14 @@ class StepEstimate:
             "workspace": max(in_block, in_loss),
         }
         return {kind: round(size) for kind, size in sizes.items()}
+
+    def host_memory(self) -> dict[str, int]:
+        """What a process holds beside its steps. On a CPU, that comes out of the same memory.
+
+        A save runs beside the next steps, on a copy of the state and on its encoded bytes.
+        """
+        state = 4 * (self.parameters + self._optimizer_state)
+        return {"checkpoint": 2 * state, "program": _PROGRAM_BYTES}
 
     def seconds(self, layout: Layout, machine: Machine) -> dict[str, float]:
         """Seconds by kind.
