@@ -56,7 +56,8 @@ class Encoded(NamedTuple):
         edges = np.flatnonzero(np.diff(is_taken, prepend=False, append=False))
         columns = {}
         for name, (values, lengths) in self.columns.items():
-            runs = np.split(values, np.concatenate([[0], np.cumsum(lengths)])[edges])[1::2]
+            bounds = np.concatenate([[0], np.cumsum(lengths)])[edges].reshape(-1, 2).tolist()
+            runs = (values[start:stop] for start, stop in bounds)
             columns[name] = Packed(np.concatenate([values[:0], *runs]), lengths[is_taken])
         return Encoded(self.sizes[is_taken], self.ends[is_taken], columns)
 

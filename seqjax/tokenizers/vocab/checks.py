@@ -105,9 +105,10 @@ def _candidates(
         f"Each unused id still takes room in the embedding. {RENUMBER}",
         is_harmless=used[-1] - len(used) < _MOST_UNUSED,
     )
+    absent = set(itertools.chain.from_iterable(listing.merges)) - ids_of.keys()
     yield Fault(
         "merges of tokens that are absent",
-        [quoted(*merge[:2]) for merge in listing.merges if not all(t in ids_of for t in merge)],
+        [quoted(*merge[:2]) for merge in listing.merges if not absent.isdisjoint(merge)],
         RENUMBER,
     )
     if listing.kind == subtokens.SubtokenTokenizer.kind:
