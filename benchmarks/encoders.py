@@ -31,7 +31,7 @@ from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel.mesh import build_mesh
 from seqjax.storage.exports import write_export
 from seqjax.tasks.encoder.base import encoder_batch
-from seqjax.tasks.encoder.classify import joined
+from seqjax.tasks.encoder.classify import PairFormat
 from seqjax.training.state import new_params, new_state
 from seqjax.training.trainer import Trainer
 
@@ -52,8 +52,8 @@ def compare_states(name: str, peer: str, scratch: pathlib.Path) -> bool:
     job = {"model": theirs, "pairs": PAIRS, "out": str(scratch / "out.npz")}
     subprocess.run([peer, PEER, "states", json.dumps(job)], check=True)
     expected, network, params = np.load(job["out"]), runtime.task.network, runtime.params
-    texts, firsts = joined(
-        runtime.tokenizer, *map(runtime.tokenizer.encode, zip(*PAIRS, strict=True)), 512
+    texts, firsts = PairFormat.of(runtime.tokenizer, runtime.task.metadata).join(
+        *map(runtime.tokenizer.encode, zip(*PAIRS, strict=True)), 512
     )
     batch = encoder_batch(texts, expected["ids"].shape[1], firsts)
     is_token = np.arange(expected["ids"].shape[1]) < batch["lengths"][:, None]

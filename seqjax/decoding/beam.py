@@ -151,7 +151,7 @@ def _new_search(
     count, width, n_best = len(texts), rules.beam.width, rules.beam.finished
     seen = None
     if rules.repetition_penalty != 1:
-        seen = mark_seen(texts, vocab, rules.constraints.end_ids)[:, None].repeat(width, 1)
+        seen = mark_seen(texts, vocab, rules.constraints)[:, None].repeat(width, 1)
     # All hypotheses begin alike, so only the first may be extended.
     totals = np.full((count, width), -np.inf, np.float32)
     totals[:, 0] = 0

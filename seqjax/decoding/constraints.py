@@ -21,6 +21,8 @@ class Constraints(NamedTuple):
     """The token that a text must end with if it reaches its limit."""
     renormalize: bool = False
     """Whether the probability of what is banned goes to the other tokens."""
+    penalizes_ends: bool = False
+    """Whether a repetition penalty applies to the end tokens in a prompt, as in transformers."""
 
     def ends(self, tokens: Any) -> jax.Array:
         return jnp.isin(tokens, np.array(self.end_ids, np.int32))

@@ -62,15 +62,15 @@ def shrinks_at(slots: int) -> int:
     return slots // 4 if slots > 4 else 0
 
 
-def mark_seen(texts: Sequence[Sequence[int]], vocab: int, end_ids: Sequence[int]) -> np.ndarray:
+def mark_seen(texts: Sequence[Sequence[int]], vocab: int, constraints: Constraints) -> np.ndarray:
     """[batch, vocab]: the tokens that a repetition penalty applies to.
 
-    It spares the end tokens, one of which may also stand before a text.
+    By default it spares the end tokens, one of which may also stand before a text.
     """
     seen = np.zeros((len(texts), vocab), bool)
     for is_seen, text in zip(seen, texts, strict=True):
         is_seen[text] = True
-    return seen & ~np.isin(np.arange(vocab), end_ids)
+    return seen & (constraints.penalizes_ends | ~np.isin(np.arange(vocab), constraints.end_ids))
 
 
 def as_history(texts: Sequence[Sequence[int]], context: int, constraints: Constraints) -> Any:
@@ -168,7 +168,7 @@ class Generation:
             positions=np.where(remaining, [len(text) - 1 for text in texts], 0).astype(np.int32),
             remaining=remaining,
             draws=np.array(draws, np.uint32),
-            seen=mark_seen(texts, self._vocab, self._constraints.end_ids) if is_penalised else None,
+            seen=mark_seen(texts, self._vocab, self._constraints) if is_penalised else None,
             history=as_history(texts, self._stepper.context, self._constraints),
             lengths=np.array([len(text) for text in texts], np.int32),
         )

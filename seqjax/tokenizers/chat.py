@@ -69,6 +69,8 @@ class ChatFormat:
         for count, add_generation_prompt, is_reply in cuts:
             text = self._render(messages[:count], add_generation_prompt)
             if not text.startswith(before):
+                if for_reply:  # A prompt has nothing to score, so it can be taken whole.
+                    return [(self._encode(self._render(messages, True)), False)]
                 raise UserError(
                     "the chat template rewrites earlier turns, so the replies cannot be told apart."
                 )

@@ -98,20 +98,35 @@ def inherit_config(job: Job, start: Description) -> Config:
     if changed:
         console.notice(f"the architecture and the tokenizer are those of {job.init}.")
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
-    usual = {
-        "model": start.metadata.get("task_settings", {}).get(
-            TASKS.built_in_base(job.config.task), {}
-        )
-    }
-    if "generation" in start.metadata:
-        usual["decode"] = dataclasses.asdict(start.config.decode)
-    inherited |= {key: x for key, x in values.flatten(usual).items() if key not in job.chosen}
+    inherited |= _usual_settings(job, start)
     if "batch.length" not in job.chosen:
         # Keep the config's sequence length, if the model's context and batch.tokens allow it.
         context = inherited.get("model.context", job.config.model.context)
         length = min(job.config.sequence_length, context, job.config.batch.tokens)
         inherited["batch.length"] = 0 if length == context else length
     return values.update(job.config, inherited)
+
+
+def _usual_settings(job: Job, start: Description) -> dict[str, Any]:
+    """A pretrained model's own head and decoding settings, where the config leaves them open.
+
+    model.pooling=pooler in a preset or a config file stands for the family's usual head.
+    """
+    config = job.config
+    usual: dict[str, Any] = {}
+    head = start.metadata.get("task_settings", {}).get(TASKS.built_in_base(config.task), {})
+    if "pooling" not in head or (
+        config.model.pooling == "pooler" and "model.pooling" not in job.chosen
+    ):
+        usual |= {"model": head}
+    if "generation" in start.metadata:
+        usual |= {"decode": dataclasses.asdict(start.config.decode)}
+    ours, defaults = values.as_flat(config), values.as_flat(Config()) | {"model.pooling": "pooler"}
+    return {
+        key: value
+        for key, value in values.flatten(usual).items()
+        if key not in job.chosen and ours[key] == defaults[key]
+    }
 
 
 def inherit_metadata(config: Config, ours: Metadata, start: Description) -> Metadata:

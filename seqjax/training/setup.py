@@ -117,6 +117,9 @@ def settled_config(job: Job, resumed: files.Path | None) -> tuple[Config, Descri
     if job.init:
         start = Description.read(resumed, RUN_FILE) if resumed else open_model(job.init).description
         config = inherit_config(job, start)
+        has_own_prefix = config.data.source_prefix or "data.source_prefix" in job.chosen
+        if not (has_own_prefix or open_if_prepared(job.data)):
+            config = values.update(config, {"data.source_prefix": start.config.data.source_prefix})
         aliases = config.data.aliases or start.config.data.aliases
         require_sound(listing_of(start.tokenizer), job.init, aliases)
     validate(config := _as_prepared(job, config))

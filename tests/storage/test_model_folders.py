@@ -7,7 +7,13 @@ import pytest
 import safetensors.numpy
 
 import seqjax
+from seqjax.config.loading import load_config
+from seqjax.config.schema import DecodeConfig
 from seqjax.errors import UserError
+from seqjax.storage.models import open_model
+from seqjax.tokenizers.chat import ChatFormat
+from seqjax.training.inheriting import inherit_config
+from seqjax.training.job import Job
 from tests.guards.samples import copy_sample, edit, fine_tuning, logit_error, words, write_examples
 from tests.support import flags, write_rows, write_word_tokenizer
 
@@ -85,6 +91,8 @@ def test_a_model_s_sampling_settings_are_generate_s_defaults_and_flags_outrank_t
     model, prompt = seqjax.load(folder), words(known["prompts"][1])
     assert model.generate(prompt) == f"{prompt} {words(known['generated'][1][:4])}"
     assert len({model.generate(prompt, top_k=12, seed=seed) for seed in range(3)}) == 3
+    edit(folder / "generation_config.json", do_sample=False, top_k=12, max_new_tokens=9)
+    assert seqjax.load(folder).generate(prompt) == f"{prompt} {words(known['generated'][1])}"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +189,7 @@ def test_a_base_encoder_gets_the_head_that_transformers_has_for_it(
     sample, cli, tmp_path, name, architecture
 ):
     folder, data = as_base_model(sample(name)[0]), write_examples("classify", tmp_path / "data")
-    config = fine_tuning("classify", optimizer={"learning_rate": 1e-9})
+    config = fine_tuning("classify", model={"pooling": "pooler"}, optimizer={"learning_rate": 1e-9})
     run = seqjax.train(config, data=data, init=folder, out=tmp_path / "run")
     assert cli("export", run, "--out", tmp_path / "out", "--format", "hf")[0] == 0
     written = json.loads((tmp_path / "out" / "config.json").read_text())
@@ -268,6 +276,8 @@ def test_a_pretrained_encoder_decoder_fine_tunes_with_its_prefix_and_its_setting
         seqjax.load(tmp_path / "run", overrides=each) for each in ({}, {"data.source_prefix": ""})
     )
     assert model.config.decode.beam == 4
+    again = seqjax.batches("finetune-seq2seq", data=data, init=tmp_path / "run")
+    assert next(again)["source"][0, :2].tolist() == [9, 9]
     assert model.score([("w2", "w3")]) == pytest.approx(bare.score([("w9 w9 w2", "w3")]))
 
 
@@ -281,3 +291,33 @@ def test_a_special_token_needs_no_row_but_a_word_does(sample):
     edit(folder / "tokenizer_config.json", added_tokens_decoder={12: {"content": "<m>"}})
     with pytest.raises(UserError, match="only 12 rows"):
         seqjax.load(folder)
+
+
+def test_a_config_s_own_pooling_and_beam_outrank_the_model_s(sample, tmp_path):
+    def settled(task, folder, **settings):
+        job = Job(
+            load_config(fine_tuning(task, **settings), {}),
+            frozenset(),
+            (),
+            (),
+            tmp_path,
+            str(folder),
+        )
+        return inherit_config(job, open_model(folder).description)
+
+    base = as_base_model(sample("distilbert")[0])
+    assert settled("classify", base, model={"pooling": "max"}).model.pooling == "max"
+    assert settled("seq2seq", sample("bart")[0], decode={"beam": 7}).decode == DecodeConfig(7, 2.0)
+
+
+def test_labels_that_transformers_gave_an_export_outrank_those_that_it_had(sample, cli, tmp_path):
+    assert cli("export", sample("bert")[0], "--out", tmp_path / "out", "--format", "hf")[0] == 0
+    edit(tmp_path / "out" / "config.json", id2label=dict(enumerate("xyz")))
+    assert seqjax.load(tmp_path / "out").labels == {"label": ["x", "y", "z"]}
+
+
+def test_a_template_that_rewrites_earlier_turns_still_makes_prompts(chat_model):
+    template = "{% for m in messages %}{{ m.content }} {{ 'w9' if loop.last }}{% endfor %}"
+    chat = ChatFormat(template, open_model(chat_model[0]).description.tokenizer)
+    turns = [("user", "w2"), ("assistant", "w3"), ("user", "w4")]
+    assert chat.encode(turns, for_reply=True) == [([2, 3, 4, 9], False)]

@@ -70,6 +70,8 @@ def read_generation(given: Settings, config: Config) -> dict[str, Any]:
     if theirs.get("do_sample"):
         usual = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
         sampling |= {key: theirs.get(key, value) for key, value in usual.items()}
+    elif "do_sample" in theirs:
+        sampling["temperature"] = 0
     beam = {}
     if theirs.get("num_beams", 1) > 1 or config.task in ENCODER_DECODER_TASKS:
         beam = {
@@ -78,6 +80,8 @@ def read_generation(given: Settings, config: Config) -> dict[str, Any]:
             "stopping": _STOPPING[theirs.get("early_stopping", False)],
         }
     constraints = {ours: theirs[key] for key, ours in _CONSTRAINTS.items() if key in theirs}
+    if theirs.get("repetition_penalty", 1) != 1:
+        constraints["penalizes_ends"] = True
     if isinstance(last := constraints.get("forced_last"), list):
         constraints["forced_last"] = min(last)
     words = theirs.get("bad_words_ids", [])

@@ -38,6 +38,18 @@ def named_head(family: Family, theirs: Settings) -> Head | None:
     return next((head for head in family.heads if head.architecture in named), None)
 
 
+def is_replaced(family: Family, theirs: Settings) -> bool:
+    """Whether an export of ours has since been given another head in transformers."""
+    head, ours = named_head(family, theirs), theirs["seqjax"]
+    if not head:
+        return False
+    exported, named = (
+        [list(column) for column in metadata.get("labels", {}).values()]
+        for metadata in (ours.get("facts", {}), read_labels(head, theirs, {}))
+    )
+    return (head.task, named) != (ours.get("task"), exported)
+
+
 def read_labels(head: Head, theirs: Settings, cross_encoder: Settings) -> Metadata:
     """`cross_encoder` has the settings that sentence-transformers keeps in a file of its own."""
     numbered = theirs.get("id2label") or {

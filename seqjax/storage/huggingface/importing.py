@@ -59,11 +59,14 @@ def _settings_around(
 ) -> tuple[Settings, Metadata]:
     """The config keys and the metadata of all that is not the base model."""
     ours = theirs.get("seqjax", {})  # If we exported it.
+    if ours and heads.is_replaced(family, theirs):
+        ours = {}
     settings = values.flatten({key: ours[key] for key in ("task", "data", "model") if key in ours})
     metadata: Metadata = ours.get("facts", {})
     if config.task in DECODER_TASKS:
-        # Older folders keep these settings in config.json.
-        given = optional_json(folder / GENERATION_FILE) or theirs
+        # Older folders keep these settings in config.json, which may spell out every default.
+        older = theirs | {"do_sample": theirs.get("do_sample") or None}
+        given = optional_json(folder / GENERATION_FILE) or older
         metadata["generation"] = read_generation(given, config)
         if config.task in ENCODER_DECODER_TASKS:
             start = given.get("decoder_start_token_id", theirs.get("decoder_start_token_id"))
