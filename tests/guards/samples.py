@@ -71,4 +71,5 @@ def fine_tuning(task, **changes):
         "optimizer": {"learning_rate": 0.02, "warmup": 0},
         "train": {"steps": 3},
         "precision": {"compute": "float32"},
+        "performance": {"layers": "scanned"},
     } | changes

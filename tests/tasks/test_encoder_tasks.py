@@ -245,7 +245,7 @@ def test_pairs_with_classes_from_prepared_data(tmp_path, task, columns):
             {"data.columns": "1,2", "train.best_by": "bleu"},
             "train.best_by cannot be",
         ),
-        ("classify", [], {"model.lora_rank": 4}, "no effect on the task classify"),
+        ("classify", [], {"model.logit_cap": 4}, "no effect on the task classify"),
     ],
 )
 def test_data_that_cannot_be_meant_is_refused(tmp_path, task, rows, settings, message):

@@ -26,16 +26,9 @@ from seqjax.storage.huggingface.tokenizer_files import write_tokenizer
 from seqjax.storage.run_folder import Description
 from seqjax.storage.tensors import LazyTensor
 
-# What transformers wrote about the file or the head that the model came with.
-_STALE = (
-    "torch_dtype",
-    "transformers_version",
-    "_name_or_path",
-    "id2label",
-    "label2id",
-    "num_labels",
-    "_num_labels",
-)
+# What transformers wrote about the file, and about the head that an encoder came with.
+_OF_THE_FILE = ("torch_dtype", "transformers_version", "_name_or_path")
+_OF_THE_LABELS = ("id2label", "label2id", "num_labels", "_num_labels")
 _OF_A_READY_HEAD = ("problem_type", "sbert_ce_default_activation_function", "sentence_transformers")
 
 
@@ -45,7 +38,9 @@ def write_description(
     """Writes every file but the weights, and returns the head that config.json names."""
     config, metadata, companions = description.config, description.metadata, description.companions
     token_ids = write_tokenizer(description, folder)
-    stale = _STALE if "head_output" in metadata else (*_STALE, *_OF_A_READY_HEAD)
+    stale = [*_OF_THE_FILE]
+    if config.task not in DECODER_TASKS:
+        stale += _OF_THE_LABELS if "head_output" in metadata else _OF_THE_LABELS + _OF_A_READY_HEAD
     theirs = {key: value for key, value in match.theirs.items() if key not in stale}
     head = None
     if config.task in DECODER_TASKS:

@@ -47,6 +47,8 @@ def choose_family(description: Description) -> Match:
     """The family that the model came from, or else the first that needs the fewest additions."""
     config, tokenizer = description.config, description.tokenizer
     task = TASKS.built_in_base(config.task)
+    if not config.has_blocks:
+        raise NoCounterpart("a model without Transformer blocks has no counterpart in transformers")
     matches = [_match(family, description) for family in FAMILIES.values() if task in family.tasks]
     if not matches:
         raise NoCounterpart(f"a {config.task} model has no counterpart in transformers")
