@@ -1,7 +1,7 @@
 """What `seqjax.load` returns."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from seqjax.tasks.base import Params
 from seqjax.tasks.predictor import Input
 from seqjax.texts import Texts, as_paths
 
-Inputs = Iterable[str | Sequence[str]]
+Inputs = Iterable[str | Sequence[Any] | Mapping[str, Any]]
 Ids = Sequence[Sequence[int]] | np.ndarray | jax.Array
 
 
@@ -139,7 +139,9 @@ class Model:
     ) -> list[Any]:
         """For each input in order: its completion, translation, label, tags or score.
 
-        An empty input gets an empty result. Each of `prefixes` is the start of one translation.
+        A language model also takes chats: lists of messages, or rows such as {"messages": ...,
+        "tools": ...}. An empty input gets an empty result. Each of `prefixes` is the start of one
+        translation.
         """
         numbered = _numbered(inputs)
         if prefixes is not None:

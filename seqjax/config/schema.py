@@ -155,6 +155,12 @@ class DataConfig:
         "text that splits a line into a prompt and a completion, in the text files that contain it",
         tasks=DOCUMENT_TASKS,
     )
+    special_tokens: bool = setting(
+        False,
+        "read text that spells a special token, such as `<|endoftext|>`, as that token and not as "
+        "ordinary text",
+        tasks=TASKS.having_any("documents", "preferences"),
+    )
     vector_width: int = setting(
         0,
         "number of values in each input vector; 0 takes it from the first vector",

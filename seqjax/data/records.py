@@ -27,6 +27,8 @@ class Record(NamedTuple):
 
     A column has one value, no value if its cell is empty, or one value for each word.
     """
+    details: str = ""
+    """JSON with what the texts leave out, such as a chat's tool calls."""
 
     @property
     def size(self) -> int:
@@ -48,6 +50,12 @@ class Metadata(TypedDict, total=False):
     """What every training prompt ends in, such as a newline. New prompts are given it too."""
     chat_template: str
     """The template that formatted the training chats. Absent if there were none."""
+    breaks: bool
+    """Whether there is a "breaks" column, for records that hold several sequences."""
+    turn_end_id: int
+    """The token that closes the template's replies, if it was no end token before."""
+    parses_specials: bool
+    """Whether text that spells a special token is that token."""
     classes: Sequence[int]
     """The class of each token, for the class-factored softmax."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seqjax.data.readers import formats
-from seqjax.data.readers.documents import text_field
+from seqjax.data.readers.fields import text_field
 from seqjax.data.readers.sources import Skipped, open_sources, reading
 from seqjax.errors import UserError
 from seqjax.tasks.lm.likelihood import Likelihood, Query

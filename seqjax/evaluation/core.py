@@ -15,7 +15,7 @@ import numpy as np
 
 from seqjax import console
 from seqjax.data.readers import formats
-from seqjax.data.readers.documents import text_field
+from seqjax.data.readers.fields import text_field
 from seqjax.data.readers.sources import Skipped, open_sources, reading, uncompressed
 from seqjax.errors import UserError
 from seqjax.tasks.lm.likelihood import Likelihood, Query

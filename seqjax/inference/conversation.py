@@ -12,7 +12,10 @@ from seqjax.inference.runtime import Runtime
 from seqjax.tasks.lm.predictor import NEW_TOKENS, Completer
 from seqjax.tasks.lm.prompts import Prompt, Prompter
 from seqjax.tasks.predictor import Options
-from seqjax.tokenizers.chat import Message
+from seqjax.tokenizers.chat import Chat
+
+Turn = tuple[str, str]
+"""A role and its text."""
 
 
 def converse(runtime: Runtime, options: Options) -> None:
@@ -42,7 +45,7 @@ class _Talk:
     def __init__(self, completer: Completer, options: Options):
         self._completer, self._decoding = completer, completer.decoding(SAMPLED, options)
         self.is_chat = options.get("chat", completer.prompter.prefers_chat)
-        self._history: list[Message] = []
+        self._history: list[Turn] = []
         self._turns = itertools.count()
 
     def reply(self, line: str) -> Iterator[str]:
@@ -52,7 +55,7 @@ class _Talk:
             self._history = _fitting(
                 completer.prompter, self._history, line, decoding.max_new_tokens or NEW_TOKENS
             )
-            prompt = [*self._history, ("user", line)]
+            prompt = Chat.of(*self._history, ("user", line))
         orders = completer.orders({0: completer.prompter.encode(prompt, "the prompt")}, decoding)
         for _, piece in completer.generator.stream([orders[0]], decoding, [next(self._turns)]):
             reply += piece
@@ -69,13 +72,11 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
-def _fitting(
-    prompter: Prompter, history: list[Message], line: str, reply_tokens: int
-) -> list[Message]:
+def _fitting(prompter: Prompter, history: list[Turn], line: str, reply_tokens: int) -> list[Turn]:
     """The latest exchanges that leave room for `line` and a reply."""
     kept = history
     room = prompter.context - min(reply_tokens, prompter.context // 2)
-    while kept and len(prompter.ids([*kept, ("user", line)], "the prompt")) > room:
+    while kept and len(prompter.ids(Chat.of(*kept, ("user", line)), "the prompt")) > room:
         kept = kept[2:]
     if len(kept) < len(history):
         console.notice("the earliest turns no longer fit the model's context, and are forgotten.")

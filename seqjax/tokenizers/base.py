@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -13,6 +14,8 @@ import numpy as np
 from seqjax import console, files
 
 END_SPELLING = "<end>"
+END_OF_TEXT = "<|endoftext|>"
+"""How a text or a template spells the end token, if the vocabulary has no spelling for it."""
 
 Ids = np.ndarray
 """The token ids of one text: a one-dimensional integer array."""
@@ -103,9 +106,28 @@ class Tokenizer(abc.ABC):
     def vocabulary(self) -> dict[str, int]:
         return {self.spell(token_id): token_id for token_id in range(self.size)}
 
+    @property
+    def parsed_spellings(self) -> list[str]:
+        """What `encode_with_specials` takes for special tokens."""
+        return self.special_spellings + [END_OF_TEXT] * ("eos_token" not in self.special_tokens)
+
     def encode_with_specials(self, text: str) -> list[int]:
-        """Encodes the output of a chat template, in which special tokens are parsed as such."""
+        """Encodes a text in which special tokens are spelled, such as a chat template's output."""
+        if "eos_token" in self.special_tokens:
+            return self._encode_parsing(text)
+        parts = (self._encode_parsing(part) if part else [] for part in text.split(END_OF_TEXT))
+        return [token for ids in parts for token in (self.end_id, *ids)][1:]
+
+    def _encode_parsing(self, text: str) -> list[int]:
         return self.encode([text])[0].tolist()
+
+    def decode_with_specials(self, ids: Sequence[int]) -> str:
+        specials = {*self.special_spellings, self.spell(self.end_id)}
+        runs = itertools.groupby(ids, lambda token: self.spell(token) in specials)
+        return "".join(
+            "".join(map(self.spell, run)) if is_special else self.decode(list(run))
+            for is_special, run in runs
+        )
 
     def options(self) -> dict[str, object]:
         """The constructor's arguments beside the payload."""
@@ -123,6 +145,12 @@ class Tokenizer(abc.ABC):
         paired.source = source
         vars(paired).pop("fingerprint", None)
         return paired
+
+    def also_ending_at(self, token: int) -> Self:
+        ending = copy.copy(self)
+        if token not in self.end_ids:
+            ending.other_end_ids = [*self.other_end_ids, token]
+        return ending
 
     def save(self, folder: files.Path) -> None:
         """Stores the tokenizer in `folder`/tokenizer."""

@@ -1,188 +1,227 @@
 """Conversations to tokens, through a model's chat template."""
 
-import datetime
-import json
-import re
-from collections.abc import Sequence, Sized
-from typing import Any, NoReturn
-
-import jinja2.sandbox
-from jinja2 import nodes
-from jinja2.runtime import Context
+import bisect
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from seqjax.errors import UserError
-from seqjax.tokenizers.base import Tokenizer, continuing
-
-Message = tuple[str, str]
-"""A role and its text."""
+from seqjax.tokenizers.base import END_OF_TEXT, Tokenizer
+from seqjax.tokenizers.dialect import REASONING, Dialect, Message, text_of
+from seqjax.tokenizers.template import Template
 
 PLAIN_TEMPLATE = (
-    "{% for m in messages %}{{ m.role + ':' }}{{ ' ' + m.content }}"
+    "{% if tools %}{{ 'tools: ' + tools | tojson + '\\n' }}{% endif %}"
+    "{% for m in messages %}{{ m.role + ': ' }}"
+    "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content else '' }}"
+    "{{ '' + m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ (call.function or call) | tojson }}{% endfor %}"
     "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
     "{{ 'assistant:' if add_generation_prompt else '' }}"
 )
 """The chat template for models that have none of their own."""
 
 _QUOTE = "\U0010fffd"  # A private-use character, which marks text that must stay text.
+_OTHER_TEXT = "\U0010fffc"  # No message starts with it.
 
-# A template is untrusted code, so each rendering has a budget of work, counted in characters.
-# The budget is _ALLOWANCE, plus _ALLOWANCE_PER_CHARACTER for each character of the conversation.
-# Each loop iteration or call costs _OPERATION_COST, plus the size of the values that it handles.
-_ALLOWANCE = 50_000_000
-_ALLOWANCE_PER_CHARACTER = 1000
-_OPERATION_COST = 100
-_BUDGET = "the budget"  # The space keeps templates from using this name.
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """What else the template is given, such as "tools" or "enable_thinking"."""
+
+    @classmethod
+    def of(cls, *turns: tuple[str, str]) -> Self:
+        """From roles and their texts."""
+        return cls([{"role": role, "content": text} for role, text in turns])
+
+    def first(self, count: int) -> Self:
+        return replace(self, messages=self.messages[:count])
+
+    def with_message(self, index: int, message: Message) -> Self:
+        return replace(
+            self, messages=[*self.messages[:index], message, *self.messages[index + 1 :]]
+        )
+
+    @property
+    def replies(self) -> list[int]:
+        """The numbers of the messages to learn: the assistant's, unless their "weight" is 0."""
+        numbered = enumerate(self.messages)
+        return [n for n, m in numbered if m["role"] == "assistant" and m.get("weight", 1)]
+
+
+class Scored(NamedTuple):
+    """A sequence to train on."""
+
+    ids: list[int]
+    is_scored: list[bool]
 
 
 class ChatFormat:
-    def __init__(self, template: str, tokenizer: Tokenizer):
-        # A generation block only marks the reply, which `encode` finds by itself.
-        template = re.sub(
-            r"(\{%-?\s*)(end)?generation\b",
-            lambda m: m[1] + ("endif" if m[2] else "if true"),
-            template,
-        )
-        try:
-            self._template = _Sandbox().compile_metered(template)
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise UserError(f"the model's chat template cannot be read: {error}") from None
-        self._tokenizer = tokenizer
-        self._spellings = sorted(tokenizer.special_spellings, key=len, reverse=True)
+    def __init__(self, template: str, tokenizer: Tokenizer, parses_specials: bool = False):
+        """Unless it `parses_specials`, a message that spells a special token is encoded as text."""
+        self._template, self._tokenizer = Template(template), tokenizer
+        self._dialect = Dialect(template, lambda messages: self._render(Chat(messages)))
+        spellings = [] if parses_specials else tokenizer.parsed_spellings
+        self._quoted = [_QUOTE, *sorted(spellings, key=len, reverse=True)]
+        self._is_ignored: dict[tuple[Any, ...], bool] = {}
 
-    def encode(self, messages: Sequence[Message], for_reply: bool) -> list[tuple[list[int], bool]]:
-        """Encodes a conversation as runs of ids, each with whether it is an assistant's reply.
+    def text(self, chat: Chat, for_reply: bool = True) -> str:
+        """What the template writes. `for_reply` adds the generation prompt."""
+        return self._render(self._translated(chat), for_reply)
 
-        Every reply has an end token. With `for_reply`, the last run ends in the generation prompt.
+    def prompt(self, chat: Chat) -> list[int]:
+        """The ids after which the assistant's reply begins."""
+        return self._encode(self._render(self._prepared(chat), for_reply=True))
+
+    def sequences(self, chat: Chat) -> list[Scored]:
+        """The chat's ids, with each reply scored up to its end token.
+
+        That is one sequence, unless the template rewrites a turn once others follow it. Then such a
+        reply gets a sequence of its own, in which it stands as it would be generated.
         """
-        messages = [(role, self._quote(text)) for role, text in messages]
-        # Where each run ends: (number of messages, add a generation prompt, is a reply).
-        cuts = [
-            (count, not is_reply, is_reply)
-            for index, (role, _) in enumerate(messages)
-            if role == "assistant"
-            for count, is_reply in ((index, False), (index + 1, True))
-        ]
-        if for_reply:
-            cuts.append((len(messages), True, False))
-        runs, before = [], ""
-        before_ids: list[int] = []
-        for count, add_generation_prompt, is_reply in cuts:
-            text = self._render(messages[:count], add_generation_prompt)
-            if not text.startswith(before):
-                if for_reply:  # A prompt has nothing to score, so it can be taken whole.
-                    return [(self._encode(self._render(messages, True)), False)]
-                raise UserError(
-                    "the chat template rewrites earlier turns, so the replies cannot be told apart."
-                )
-            joined = self._encode(text)
-            ids = continuing(before_ids, joined, self._encode(text[len(before) :]))
-            if is_reply and set(self._tokenizer.end_ids).isdisjoint(ids):
-                ids.append(self._tokenizer.end_id)
-            runs.append((ids, is_reply))
-            before, before_ids = text, joined
-        return runs
+        prepared = self._prepared(chat)
+        whole = self._encode(self._render(prepared))
+        found = [Scored(whole, [False] * len(whole))]
+        for index in reversed(chat.replies):
+            if self._is_emptied(chat, index):
+                continue
+            ids, start, stop = self._reply(prepared, index)
+            holder = next((each for each in found if each.ids[:stop] == ids[:stop]), None)
+            if not holder:
+                found.append(holder := Scored(ids, [False] * len(ids)))
+            holder.is_scored[start:stop] = [True] * (stop - start)
+        return [each for each in reversed(found) if any(each.is_scored)] or found
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        size = sum(len(text) for _, text in messages)
+    def answer(self, chat: Chat, first: int) -> Scored:
+        """The chat's ids, with all scored that follows the generation prompt of message `first`."""
+        prepared = self._prepared(chat)
+        ids, start = self._continuing(prepared, first)
+        if self._ends.isdisjoint(ids[start:]):
+            ids.append(self._tokenizer.end_id)
+        return Scored(ids, [position >= start for position in range(len(ids))])
+
+    @functools.cached_property
+    def turn_end(self) -> int | None:
+        """The special token that closes a reply, if the model does not know it as an end token.
+
+        That is so for a base model that comes with its chat model's template.
+        """
+        tokenizer = self._tokenizer
+        with contextlib.suppress(UserError):
+            text = self._render(Chat.of(("user", "?"), ("assistant", _OTHER_TEXT)))
+            closing = text.partition(_OTHER_TEXT)[2].strip()
+            if closing in tokenizer.special_spellings:
+                (token,) = tokenizer.encode_with_specials(closing)
+                return None if token in tokenizer.end_ids else token
+        return None
+
+    @functools.cached_property
+    def _ends(self) -> set[int | None]:
+        return {*self._tokenizer.end_ids, self.turn_end}
+
+    def ignored(self, chat: Chat) -> Iterator[str]:
+        """Names each part of the chat that the template leaves out."""
+        for name in chat.variables:
+            if name in ("tools", "documents") and name not in self._template.source:
+                yield f'"{name}"'
+        for index, message in enumerate(chat.messages):
+            for key in ("content", "tool_calls", *REASONING):
+                if message.get(key) and self._ignores(chat, index, key):
+                    yield f'the "{key}" of a message from "{message["role"]}"'
+
+    def _ignores(self, chat: Chat, index: int, key: str) -> bool:
+        """Whether the text is the same without this field. It is tried once for each kind."""
+        message = chat.messages[index]
+        kind = (key, message["role"], index == 0, bool(message.get("tool_calls")))
+        if kind not in self._is_ignored:
+            other = {name: value for name, value in message.items() if name != key}
+            changed = chat.with_message(index, {"content": _OTHER_TEXT} | other)
+            count = index + 1 if message["role"] == "assistant" else len(chat.messages)
+            self._is_ignored[kind] = False
+            with contextlib.suppress(UserError):
+                texts = {self.text(each.first(count), False) for each in (chat, changed)}
+                self._is_ignored[kind] = len(texts) == 1
+        return self._is_ignored[kind]
+
+    def _is_emptied(self, chat: Chat, index: int) -> bool:
+        """Whether a reply is only tool calls, which the template drops. It would teach silence."""
+        message = chat.messages[index]
+        is_only_calls = message.get("tool_calls") and not text_of(message.get("content"))
+        return bool(is_only_calls) and self._ignores(chat, index, "tool_calls")
+
+    def _reply(self, chat: Chat, index: int) -> tuple[list[int], int, int]:
+        """Ids that hold the reply as it would be generated, and where it starts and stops."""
         try:
-            return self._template.render(
-                {_BUDGET: [_ALLOWANCE + _ALLOWANCE_PER_CHARACTER * size]},
-                messages=[{"role": role, "content": text} for role, text in messages],
-                add_generation_prompt=add_generation_prompt,
-                **{"bos_token": "", "eos_token": ""} | self._tokenizer.special_tokens,
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise UserError(f"the chat template refuses this conversation: {error}") from None
+            ids, start = self._continuing(chat.first(index + 1), index)
+        except UserError:  # Some templates refuse to stop at a tool call.
+            ids, start = self._continuing(chat, index)
+        for position in range(start, len(ids)):
+            if ids[position] in self._ends:
+                return ids, start, position + 1
+        return [*ids, self._tokenizer.end_id], start, len(ids) + 1
 
-    def _quote(self, text: str) -> str:
-        """Hides the spellings of special tokens in a message, so that they are encoded as text."""
-        for number, spelling in enumerate([_QUOTE, *self._spellings]):
-            text = text.replace(spelling, f"{_QUOTE}{number}{_QUOTE}")
-        return text
+    def _continuing(self, chat: Chat, index: int) -> tuple[list[int], int]:
+        """The chat's ids, and how many of them come before what message `index` generates."""
+        text, prompt = self._render(chat), ""
+        if index and chat.messages[index - 1]["role"] != "assistant":
+            with contextlib.suppress(UserError):
+                prompt = self._render(chat.first(index), for_reply=True)
+        if not prompt:
+            prompt = self._text_before(chat, index, text)
+        elif not (text.startswith(prompt) or text.startswith(self._render(chat.first(index)))):
+            # The reply has changed the turns before it, as when a system message moves.
+            text = prompt + text[_end_of_overlap(prompt, self._text_before(chat, index, text)) :]
+        ids = self._encode(text)
+        return ids, shared_length(ids, self._encode(prompt))
+
+    def _text_before(self, chat: Chat, index: int, text: str) -> str:
+        other = chat.with_message(index, {"role": "assistant", "content": _OTHER_TEXT})
+        return text[: shared_length(text, self._render(other))]
+
+    def _render(self, chat: Chat, for_reply: bool = False) -> str:
+        usual = {"bos_token": "", "eos_token": END_OF_TEXT, "tools": None, "documents": None}
+        given = {**chat.variables, "messages": chat.messages, "add_generation_prompt": for_reply}
+        return self._template.render(usual | self._tokenizer.special_tokens | given)
+
+    def _translated(self, chat: Chat) -> Chat:
+        return replace(chat, messages=[self._dialect.translate(m) for m in chat.messages])
+
+    def _prepared(self, chat: Chat) -> Chat:
+        chat = self._translated(chat)
+        return Chat(self._quote(chat.messages), self._quote(dict(chat.variables)))
+
+    def _quote(self, value: Any) -> Any:
+        """Hides the spellings of special tokens in every text, so that they are encoded as text."""
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._quote(each) for each in value]
+        if isinstance(value, str):
+            for number, spelling in enumerate(self._quoted):
+                value = value.replace(spelling, f"{_QUOTE}{number}{_QUOTE}")
+        return value
 
     def _encode(self, rendered: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(rendered.split(_QUOTE)):
             if index % 2:
-                ids += self._tokenizer.encode([[_QUOTE, *self._spellings][int(part)]])[0].tolist()
+                ids += self._tokenizer.encode([self._quoted[int(part)]])[0].tolist()
             else:
                 ids += self._tokenizer.encode_with_specials(part)
         return ids
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Runs chat templates, which come with downloaded models and so cannot be trusted.
-
-    Jinja's sandbox keeps a template away from Python, and a budget of work stops one that runs too
-    long. The settings and functions are those of transformers, which templates are written for.
-    """
-
-    intercepted_binops = frozenset(("*", "**"))
-
-    def __init__(self) -> None:
-        super().__init__(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        self.filters[_BUDGET] = _metered
-        self.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": False} | how
-        )
-        self.globals |= {"raise_exception": _refuse, "strftime_now": datetime.date.today().strftime}
-        del self.globals["lipsum"]
-
-    def compile_metered(self, source: str) -> jinja2.Template:
-        """Compiles a template so that it spends its budget as it runs.
-
-        It pays for each loop iteration, and for each value that it assigns, outputs or passes to a
-        filter.
-        """
-
-        def meter(value: nodes.Expr) -> nodes.Expr:
-            return nodes.Filter(value, _BUDGET, [], [], None, None, lineno=value.lineno)
-
-        tree = self.parse(source)
-        for node in list(tree.find_all(nodes.Node)):
-            if isinstance(node, nodes.For):
-                node.test = meter(node.test or nodes.Const(True, lineno=node.lineno))  # type: ignore[arg-type]
-            elif isinstance(node, nodes.Assign):
-                node.node = meter(node.node)  # type: ignore[arg-type]
-            elif isinstance(node, nodes.Output):
-                node.nodes = list(map(meter, node.nodes))
-            elif isinstance(node, nodes.Filter):
-                node.args = list(map(meter, node.args))
-            elif isinstance(node, nodes.Keyword):
-                node.value = meter(node.value)
-        return self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _spend(context, sum(map(_size, args)))
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        a, b = _size(left), _size(right)
-        _spend(context, a * b if operator == "*" else a ** min(b, 64))
-        return super().call_binop(context, operator, left, right)
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the start that both have in common."""
+    counts = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect(counts, False, key=lambda count: first[:count] != second[:count])
 
 
-@jinja2.pass_context
-def _metered(context: Context, value: Any) -> Any:
-    _spend(context, _size(value))
-    return value
-
-
-def _size(value: Any) -> int:
-    """The cost of a value. An integer costs its magnitude, since it may be a width or a count."""
-    if isinstance(value, int):
-        return abs(value)
-    return len(value) if isinstance(value, Sized) else 1
-
-
-def _spend(context: Context, size: int) -> None:
-    budget = context[_BUDGET]
-    budget[0] -= _OPERATION_COST + size
-    if budget[0] < 0:
-        _refuse("it loops or grows far beyond any need. Mend the template in the model's folder.")
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _end_of_overlap(prompt: str, text: str) -> int:
+    """Where in `text` the longest ending of `prompt` that it holds stops."""
+    start = bisect.bisect(range(len(prompt)), False, key=lambda n: prompt[n:] in text)
+    return text.rfind(prompt[start:]) + len(prompt) - start

@@ -64,7 +64,7 @@ class JsonTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         return [np.array(ids, np.int32) for ids in self._engine.encode(texts)]
 
-    def encode_with_specials(self, text: str) -> list[int]:
+    def _encode_parsing(self, text: str) -> list[int]:
         return self._template_engine.encode([text])[0]
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -86,6 +86,8 @@ def establish(job: Job) -> Datasets:
             metadata,
             tokenizer.source or tokenizer,
         )
+    if "turn_end_id" in metadata:
+        tokenizer = tokenizer.also_ending_at(metadata["turn_end_id"])
     record = run_folder.read_marker(folder / RUN_FILE)
     # The run's own folders are named relative to it, so that it can be moved.
     own = {str(folder / name): name for name in ("data", "valid")}

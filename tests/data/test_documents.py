@@ -97,7 +97,7 @@ def test_a_bad_byte_is_located_and_the_remedy_works(tmp_path):
         ("a.json", b'[{"text": "a"}, ["b"]]', "item 2: found a JSON list"),
         ("a.json", b'[\n{"text": "a"},\n}', "not valid JSON.*line 3"),
         ("a.txt", "wide".encode("utf-16-le"), "--encoding"),
-        ("a.csv", b"text\na\n", "is a table"),
+        ("a.csv", b"body,id\na,1\n", "expected the columns"),
         ("a.parquet", b"PAR1 not really", "not a readable Parquet"),
         ("a.txt.gz", b"plain text", "misnamed"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "cut short"),

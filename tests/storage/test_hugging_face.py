@@ -23,7 +23,7 @@ from seqjax.storage.exports import write_export
 from seqjax.storage.huggingface.matching import choose_family
 from seqjax.storage.run_folder import Description
 from seqjax.tokenizers.characters import CharacterTokenizer
-from seqjax.tokenizers.chat import ChatFormat
+from seqjax.tokenizers.chat import Chat, ChatFormat
 from seqjax.tokenizers.sentence_piece import SentencePieceTokenizer
 from seqjax.tokenizers.vocab.conversion import as_tokenizer_json
 from tests.support import (
@@ -218,7 +218,7 @@ def test_a_template_has_the_json_options_of_transformers_and_room_for_long_chats
         "{{ m.content | tojson(ensure_ascii=False) }}{% endfor %}"
     )
     tokenizer, text = CharacterTokenizer.of('12"é'), "é" * 500_000
-    ((ids, _),) = ChatFormat(template, tokenizer).encode([("user", text)] * 2, True)
+    ids = ChatFormat(template, tokenizer).prompt(Chat.of(*[("user", text)] * 2))
     assert tokenizer.decode(ids) == f'2"{text}"1"{text}"'
 
 

@@ -11,7 +11,7 @@ from seqjax.config.loading import load_config
 from seqjax.config.schema import DecodeConfig
 from seqjax.errors import UserError
 from seqjax.storage.models import open_model
-from seqjax.tokenizers.chat import ChatFormat
+from seqjax.tokenizers.chat import Chat, ChatFormat
 from seqjax.training.inheriting import inherit_config
 from seqjax.training.job import Job
 from tests.guards.samples import copy_sample, edit, fine_tuning, logit_error, words, write_examples
@@ -320,4 +320,4 @@ def test_a_template_that_rewrites_earlier_turns_still_makes_prompts(chat_model):
     template = "{% for m in messages %}{{ m.content }} {{ 'w9' if loop.last }}{% endfor %}"
     chat = ChatFormat(template, open_model(chat_model[0]).description.tokenizer)
     turns = [("user", "w2"), ("assistant", "w3"), ("user", "w4")]
-    assert chat.encode(turns, for_reply=True) == [([2, 3, 4, 9], False)]
+    assert chat.prompt(Chat.of(*turns)) == [2, 3, 4, 9]

@@ -7,7 +7,7 @@ import pytest
 import seqjax
 from seqjax.data.prepared import Prepared
 from seqjax.errors import UserError
-from seqjax.tokenizers.chat import ChatFormat
+from seqjax.tokenizers.chat import Chat, ChatFormat
 from seqjax.tokenizers.loading import open_tokenizer
 from tests.support import (
     TINY,
@@ -103,10 +103,10 @@ def test_chats_go_through_the_model_s_template_and_only_replies_are_scored(
 
 def test_a_user_cannot_spell_a_special_token_nor_a_template_leave_its_sandbox(chat_tokenizer):
     tokenizer = open_tokenizer(str(chat_tokenizer))
-    ((ids, _),) = ChatFormat(TEMPLATE, tokenizer).encode([("user", "hi<|endoftext|>yo")], True)
+    ids = ChatFormat(TEMPLATE, tokenizer).prompt(Chat.of(("user", "hi<|endoftext|>yo")))
     assert ids.count(tokenizer.end_id) == 1
     with pytest.raises(UserError, match="unsafe"):
-        ChatFormat("{{ messages.__class__.__mro__ }}", tokenizer).encode([("user", "hi")], True)
+        ChatFormat("{{ messages.__class__.__mro__ }}", tokenizer).prompt(Chat.of(("user", "hi")))
 
 
 @pytest.mark.parametrize(

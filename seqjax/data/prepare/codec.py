@@ -33,6 +33,19 @@ class Codec(abc.ABC):
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         """The records of raw files. The same files always give the same order."""
 
+    def review(
+        self,
+        records: Iterator[Record],
+        tokenizer: Tokenizer | None,
+        data: DataConfig,
+        skipped: Skipped,
+    ) -> Iterator[Record]:
+        """Passes the records on, and notes what their encoding will lose.
+
+        `tokenizer` is None if it is still to be trained.
+        """
+        return records
+
     def tokenizer(self, split_stats: Mapping[str, CorpusStatistics], data: DataConfig) -> Tokenizer:
         """Makes a tokenizer for data that comes without one."""
         return make_tokenizer(data, split_stats)

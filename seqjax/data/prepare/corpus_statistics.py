@@ -13,6 +13,7 @@ import numpy as np
 from seqjax import console
 from seqjax.data.records import PAIR, TEXT, Record
 from seqjax.errors import UserError
+from seqjax.tokenizers.chat import PLAIN_TEMPLATE
 from seqjax.tokenizers.words import split_words
 
 SAMPLE_CHARACTERS = 10_000_000
@@ -64,6 +65,8 @@ class CorpusStatistics:
                     if "char" in kinds:
                         # A chat's roles become text too, in the form "role: text".
                         self.alphabet.update(text, "" if name in TEXT + PAIR else f"{name}: \n")
+                if "char" in kinds and record.details:
+                    self.alphabet.update(record.details, PLAIN_TEMPLATE, "user: \n")
                 if record.labels:
                     self._count_labels(record)
                 size = record.size
@@ -113,7 +116,7 @@ def _as_bytes(record: Record) -> bytes:
     parts = [part for name, text in named for part in (f"{name} {len(text)} {record.ends} ", text)]
     if record.labels:
         parts.append(json.dumps(record.labels, ensure_ascii=False))
-    return _utf8("".join(parts), record.where)
+    return _utf8("".join([*parts, record.details]), record.where)
 
 
 def _utf8(text: str, where: str) -> bytes:

@@ -199,8 +199,9 @@ class _Preparation:
     def _statistics(self, name: str) -> CorpusStatistics:
         skipped, settings = sources.Skipped(), self._request.settings()
         kinds = [settings[key] for key in ("tokenizer", "source_tokenizer")]
-        records = self._read(name, skipped)
-        stats = CorpusStatistics(records, self._request.seed, kinds, self._version)
+        request, records = self._request, self._read(name, skipped)
+        records = request.codec.review(records, request.tokenizer, request.data, skipped)
+        stats = CorpusStatistics(records, request.seed, kinds, self._version)
         self._report(name, stats, skipped)
         return stats
 

@@ -107,7 +107,9 @@ class Spool:
                 return done
             done = _Done([], Skipped())
             names = (f"{stem}.{number}" for number in itertools.count())
-            chunks = zip(names, groups(checked(self._read(portion, done.skipped))), strict=False)
+            records = checked(self._read(portion, done.skipped))
+            records = self._codec.review(records, tokenizer, self._data, done.skipped)
+            chunks = zip(names, groups(records), strict=False)
             for path, characters in workers.in_threads(write_chunk, chunks, encoding_threads()):
                 done.paths.append(path)
                 show(characters)

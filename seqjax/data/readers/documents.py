@@ -5,14 +5,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from seqjax.config.schema import DataConfig
-from seqjax.data.readers import formats, tables
+from seqjax.data.readers import chats, formats, tables
+from seqjax.data.readers.fields import (
+    named_columns,
+    note_unused,
+    read_fields,
+    text_field,
+    text_or_number,
+)
 from seqjax.data.readers.sources import Skipped, Source, open_sources, reading
 from seqjax.data.records import PAIR, TEXT, Record, pieces
 from seqjax.errors import UserError
+from seqjax.tokenizers.dialect import Message
 
-_KNOWN = (".txt", ".snt", ".parquet", *formats.JSON_LINES)
-_TABLES = (".csv", ".tsv", *tables.SPREADSHEETS)
-_FIELDS = (*TEXT, *PAIR, "messages")
+_KNOWN = (".txt", ".snt", *tables.SUFFIXES)
+_FORMS = (
+    *((name,) for name in chats.LISTS),
+    PAIR,
+    ("instruction", "output"),
+    ("instruction", "response"),
+    TEXT,
+)
+_FIELDS = frozenset(itertools.chain(*_FORMS, chats.INSTRUCTION, chats.AROUND))
+"""Every field that bears on training."""
 
 
 def read_documents(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
@@ -23,27 +38,24 @@ def read_documents(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> 
 def documents_in(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
     with reading(source.name):
         for record in _read(source, data, skipped):
-            if record.starts and record.ends and not any(map(str.strip, record.texts)):
+            is_empty = not (record.details or any(map(str.strip, record.texts)))
+            if record.starts and record.ends and is_empty:
                 skipped.add("empty documents", record.where)
             else:
                 yield record
 
 
 def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
-    columns = tuple(name.strip() for name in data.columns.split(",")) if data.columns else ()
     if not source.named and source.suffix not in _KNOWN:
         skipped.add(f"files that are not {', '.join(_KNOWN)} or archives", source.name)
-    elif source.suffix in _TABLES:
-        raise UserError(
-            f"{source.name} is a table, and language models read .txt, .snt, JSON Lines and "
-            'Parquet.\nSave it as JSON Lines, with "text" or with "prompt" and "completion".'
-        )
-    elif source.suffix == ".parquet":
-        for where, row in formats.read_parquet(source, columns or _FIELDS):
-            yield from _from_row(where, row, columns)
-    elif source.suffix in formats.JSON_LINES:
-        for where, row in formats.read_json_lines(source, data.encoding):
-            yield from _from_row(where, row, columns)
+    elif source.suffix in (*tables.SUFFIXES, *tables.SPREADSHEETS):
+        if len(columns := named_columns(data)) > 2:
+            raise UserError(
+                "--columns takes one field of text, or two: the prompt and the completion."
+            )
+        forms, others = [columns] if columns else _FORMS, tuple(sorted(_FIELDS))
+        for where, row in read_fields(source, data.encoding, forms, others, skipped):
+            yield from _from_row(where, row, columns, skipped)
     else:
         rest = formats.read_text(source, data.encoding)
         first = next(rest).lstrip(formats.BYTE_ORDER_MARK)
@@ -76,66 +88,54 @@ def _separated(lines: Iterable[tuple[str, str]], separator: str) -> Iterator[Rec
             )
 
 
-def _from_row(where: str, row: dict[str, Any], columns: tuple[str, ...]) -> Iterator[Record]:
-    if len(columns) > 2:
-        raise UserError("--columns takes one field of text, or two: the prompt and the completion.")
-    row = _respelled(row, columns or _FIELDS)
-    if not columns:
-        if row.get("messages") is not None:
-            columns = ("messages",)
-        else:
-            # A "prompt" without a "completion", or the reverse, is ignored if the row has "text".
-            # Otherwise the row is read as a pair, so that the missing field is reported.
-            halves = sum(name in row for name in PAIR)
-            columns = PAIR if halves == 2 or (halves and "text" not in row) else TEXT
-    if len(columns) == 2:
-        yield Record(PAIR, tuple(text_field(where, row, name) for name in columns), where)
-    elif isinstance(row.get(columns[0]), list):
-        roles, texts = zip(*read_messages(where, row[columns[0]]), strict=True)
-        if "assistant" not in roles:
+def _from_row(
+    where: str, row: dict[str, Any], columns: tuple[str, ...], skipped: Skipped
+) -> Iterable[Record]:
+    form = columns or _form_of(row)
+    if messages := _messages_of(where, row, form, is_named=bool(columns)):
+        chat = chats.chat_of(where, row, messages)
+        if not chat.replies:
             raise UserError(
-                f'{where}: no message has the role "assistant", so nothing can be learned.'
+                f'{where}: no message has the role "assistant" (without "weight": 0), so nothing '
+                "can be learned."
             )
-        yield Record(roles, texts, where)
+        records = [chats.as_record(chat, where)]
+        form += chats.AROUND[1:]  # A "system" that is used is among the texts.
+        form += chats.INSTRUCTION if form[0] == "instruction" and not columns else ()
+    elif len(form) == 2:
+        records = [Record(PAIR, tuple(text_or_number(where, row, name) for name in form), where)]
     else:
-        yield from pieces([text_field(where, row, columns[0])], where)
+        records = list(pieces([text_field(where, row, form[0])], where))
+    if unused := sorted(_FIELDS.intersection(row).difference(form, TEXT)):
+        note_unused(where, row, unused, records[0].texts, skipped)
+    return records
 
 
-def _respelled(row: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Renames fields that match one of `names` but for case or spaces, such as "Text".
-
-    A field is not renamed if the row already has a field with the exact name.
-    """
-    missing = {formats.field_key(name): name for name in names if name not in row}
-    return {missing.pop(formats.field_key(key), key): value for key, value in row.items()}
-
-
-def read_messages(where: str, messages: Any) -> list[tuple[str, str]]:
-    if not (messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
-        raise UserError(f'{where}: "messages" must be a list of {{"role": ..., "content": ...}}.')
-    return [
-        (
-            text_field(f"{where}, message {n}", m, "role", ""),
-            text_field(f"{where}, message {n}", m, "content", ""),
-        )
-        for n, m in enumerate(messages, 1)
-    ]
+def _form_of(row: dict[str, Any]) -> tuple[str, ...]:
+    """The fields that are read. If the row has half of a form, the other half will be missed."""
+    if row.get("messages") is not None:
+        return ("messages",)
+    if all(name in row for name in PAIR):
+        return PAIR
+    if "text" in row:
+        return TEXT
+    whole = (form for form in _FORMS if all(row.get(name) is not None for name in form))
+    halves = (form for form in _FORMS if len(form) == 2 and not row.keys().isdisjoint(form))
+    return next(itertools.chain(whole, halves), TEXT)
 
 
-def text_field(
-    where: str,
-    row: dict[str, Any],
-    name: str,
-    remedy: str = ", or name other fields with --columns",
-) -> str:
-    """A field's text, with line ends and byte-order marks treated as in a text file."""
-    if name not in row:
-        found = ", ".join(key[:40] for key in itertools.islice(row, 20)) or "none"
-        raise UserError(f'{where}: there is no "{name}" field; found {found}.\nAdd it{remedy}.')
-    text = row[name]
-    if not isinstance(text, str):
-        found = "null" if text is None else f"of type {type(text).__name__}"
-        raise UserError(
-            f'{where}: "{name}" should be text, but is {found}. Mend or remove the row.'
-        )
-    return text.replace("\r\n", "\n").lstrip(formats.BYTE_ORDER_MARK)
+def _messages_of(
+    where: str, row: dict[str, Any], form: tuple[str, ...], is_named: bool
+) -> list[Message]:
+    """No messages, if the row is a document or a plain prompt and completion."""
+    has_list = any(isinstance(row.get(name), list) for name in form)
+    if len(form) == 1:
+        is_chat = has_list or (form[0] in chats.LISTS and not is_named)
+        return chats.messages_in(where, row, form[0]) if is_chat else []
+    if form[0] == "instruction" and not is_named:
+        prompt = chats.instruction_in(where, row)
+    elif has_list:
+        prompt = chats.unscored(chats.messages_in(where, row, form[0], "user"))
+    else:
+        return []
+    return prompt + chats.messages_in(where, row, form[1], "assistant")

@@ -95,6 +95,11 @@ class Skipped:
         self.counts[what] += 1
         self._first.setdefault(what, where)
 
+    def note(self, what: str, remedy: str, where: str, count: int = 1) -> None:
+        """Counts something that is kept, but perhaps not as the user meant it."""
+        self.counts[key := f"{what}\n{remedy}"] += count
+        self._first.setdefault(key, where)
+
     def merge(self, later: "Skipped") -> None:
         self.counts.update(later.counts)
         self._first = later._first | self._first
@@ -109,11 +114,16 @@ class Skipped:
         return skipped
 
     def lines(self) -> list[str]:
-        return [f"{what} ({n:,}; first: {self._first[what]})" for what, n in self.counts.items()]
+        return [what + self._tally(what) for what in self.counts if "\n" not in what]
 
     def report(self) -> None:
-        for line in self.lines():
-            console.notice(f"skipped {line}.")
+        for key in self.counts:
+            what, is_note, remedy = key.partition("\n")
+            line = f"{what}{self._tally(key)}. {remedy}".strip()
+            console.notice(line if is_note else f"skipped {line}")
+
+    def _tally(self, key: str) -> str:
+        return f" ({self.counts[key]:,}; first: {self._first[key]})"
 
 
 def open_sources(paths: Sequence[str], skipped: Skipped) -> Iterator[Source]:

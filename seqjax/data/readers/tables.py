@@ -37,6 +37,10 @@ class Row(NamedTuple):
     """All empty for a blank row."""
 
 
+class MissingColumns(UserError):
+    pass
+
+
 def read_table(
     source: Source, encoding: str, choices: Sequence[Columns], skipped: Skipped | None = None
 ) -> Iterator[Row]:
@@ -84,7 +88,7 @@ def _missing(
     if has_header:
         numbers = ",".join(str(n + 1) for n in range(len(choices[0])))
         remedy += f" If the first line is no header, number them: --columns {numbers}."
-    return UserError(
+    return MissingColumns(
         f"{where}: expected the columns {expected}, once each, but found {listed}.\n{remedy}"
     )
 
@@ -119,8 +123,13 @@ def _cell(where: str, name: str, value: Any) -> str:
 
 
 def read_delimited(
-    lines: Iterator[Line], source: Source, choices: Sequence[Columns], skipped: Skipped
+    lines: Iterator[Line],
+    source: Source,
+    choices: Sequence[Columns],
+    skipped: Skipped,
+    optional: Columns = (),
 ) -> Iterator[Row]:
+    """Those of the `optional` columns that the file has come after the chosen ones."""
     is_csv, numbered = source.suffix == ".csv", is_numbered(choices[0])
     # Python's own csv module ends lines in \r\r\n on Windows, if the file is opened as text.
     lines = ((where, line.removesuffix("\r")) for where, line in lines)
@@ -151,7 +160,7 @@ def read_delimited(
             skipped.add("lines above a table's header", where)
     lines = itertools.chain(opening[start:], lines)
     rows = _csv(lines, separator) if is_csv or separator != "\t" else _tab_separated(lines)
-    yield from _picked(rows, choices, skipped, _ragged_remedy(separator, is_csv))
+    yield from _picked(rows, choices, optional, skipped, _ragged_remedy(separator, is_csv))
 
 
 def _find_header(
@@ -188,7 +197,11 @@ def _ragged_remedy(separator: str, is_csv: bool) -> str:
 
 
 def _picked(
-    rows: Iterator[tuple[str, list[str]]], choices: Sequence[Columns], skipped: Skipped, remedy: str
+    rows: Iterator[tuple[str, list[str]]],
+    choices: Sequence[Columns],
+    optional: Columns,
+    skipped: Skipped,
+    remedy: str,
 ) -> Iterator[Row]:
     numbered = is_numbered(choices[0])
     where, header = head = next(rows)
@@ -201,6 +214,9 @@ def _picked(
             )
         raise _missing(where, header, choices, has_header=True)
     columns, places = found
+    for name in optional:
+        if (more := _find(names, [(name,)])) and more[1][0] not in places:
+            columns, places = columns + more[0], places + more[1]
     if numbered:  # There is no header, so the first row is data.
         rows = itertools.chain([head], rows)
     for where, cells in rows:

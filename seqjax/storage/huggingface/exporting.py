@@ -91,6 +91,9 @@ def _write_generation(description: Description, token_ids: Settings, folder: fil
         if description.config.task in ENCODER_DECODER_TASKS:
             original["max_length"] = description.config.sequence_length
     written = write_generation(description.config, original)
+    ends = np.ravel(original.get("eos_token_id") or []).tolist()
+    if not set(description.tokenizer.other_end_ids) <= set(ends):  # It has learned another.
+        written = written | {"eos_token_id": list(description.tokenizer.end_ids)}
     if written != original:  # With this flag, transformers would go by config.json instead.
         written.pop("_from_model_config", None)
     files.write_json(folder / GENERATION_FILE, written)

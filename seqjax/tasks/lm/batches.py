@@ -42,10 +42,27 @@ def packed(tokens: Ring, config: Config) -> Batches:
 
 def bucketed(split: Split, config: Config) -> Batches:
     """One sequence for each example, in batches of similar length."""
-    (starts, stops), longest = _records(split), config.sequence_length
+    (starts, stops), longest = sequences(split), config.sequence_length
     spans = np.stack([starts, starts, np.minimum(stops, starts + longest)], axis=1)
     plan = training_plan(spans, stops - starts, longest, config)
+    if split.metadata["prompted"]:
+        is_cut = stops - starts > longest
+        kept = spans[is_cut] if config.batch.too_long == "truncate" else spans[:0]
+        scored = split.column("scored").read_many(kept[:, 0].tolist(), kept[:, 2].tolist())
+        unscored = sum(not each.any() for each in scored)
+        report_unscored(unscored, len(spans), longest)
     return _of_spans(plan, *_columns(split))
+
+
+def report_unscored(count: int, total: int, longest: int) -> None:
+    report = (
+        f"{count:,} of {total:,} examples have nothing to score, as their prompts fill all "
+        f"{longest:,} tokens. Raise batch.length, or shorten the prompts."
+    )
+    if count == total:
+        raise UserError(report)
+    if count:
+        console.notice(report)
 
 
 def scored_once(split: Split, length: int, eval_options: EvalOptions) -> tuple[Batches, bool]:
@@ -53,7 +70,7 @@ def scored_once(split: Split, length: int, eval_options: EvalOptions) -> tuple[B
 
     Each record is scored on its own or, with the option "joined", packed into full sequences.
     """
-    starts, stops = (positions[: eval_options.limit] for positions in _records(split))
+    starts, stops = sequences(split, eval_options.limit)
     if eval_options.options.get("joined"):
         if split.metadata["prompted"]:
             raise UserError(
@@ -104,9 +121,12 @@ def fill_spans(tokens: Ring, scored: Ring | None, spans: np.ndarray, shape: Shap
     return {"inputs": text[:, :-1], "targets": text[:, 1:], "weights": weights, "lengths": lengths}
 
 
-def _records(split: Split) -> tuple[np.ndarray, np.ndarray]:
-    """Where each record's targets start and stop."""
-    stops = split.ends("tokens")
+def sequences(split: Split, limit: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Where the targets of each sequence of the first `limit` records start and stop."""
+    stops = split.ends("tokens")[:limit]
+    if "breaks" in split.limits and (ends := split.ends("breaks")[:limit])[-1]:
+        firsts = np.repeat(np.concatenate([[0], stops[:-1]]), np.diff(ends, prepend=0))
+        stops = np.sort(np.concatenate([stops, firsts + split.column("breaks").read(0, ends[-1])]))
     return np.concatenate([[0], stops[:-1]]) + split.metadata["lead"], stops
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from seqjax import console
-from seqjax.data.readers import formats, tables
-from seqjax.data.readers.documents import read_messages, text_field
-from seqjax.data.readers.sources import Source
+from seqjax.data.readers import chats, formats, tables
+from seqjax.data.readers.fields import read_fields, text_field
+from seqjax.data.readers.sources import Skipped, Source
 from seqjax.decoding.options import GREEDY, SAMPLED, Decoding, DecodingOptions, flag
 from seqjax.decoding.stepper import Stepper
 from seqjax.decoding.texts import Order, TextGenerator
@@ -17,9 +17,10 @@ from seqjax.errors import UserError
 from seqjax.models.base import LanguageModel
 from seqjax.tasks.base import Params, Task
 from seqjax.tasks.lm.likelihood import LikelihoodScorer, Query
-from seqjax.tasks.lm.prompts import Prompter
+from seqjax.tasks.lm.prompts import Prompt, Prompter
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor, text_prediction
 from seqjax.tokenizers.base import Tokenizer, continuing
+from seqjax.tokenizers.chat import Chat
 
 NEW_TOKENS = 200
 _SCORING = ("log_probabilities", "per_token")
@@ -126,7 +127,9 @@ class Completer(Predictor):
         The end token is scored too.
         """
         prompter, (where, value, _) = self.prompter, given
-        if not isinstance(value, str) and not all(isinstance(text, str) for text in value):
+        texts = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(text, str) for text in texts):
+            _as_prompt(given)  # Raises, unless it is a chat.
             raise UserError(f"{where}: a chat cannot be scored here. Use seqjax eval.")
         prompt, text = ("", value) if isinstance(value, str) else given.pair()
         shaped = prompter.shape(prompt, chat=None) if prompt else ""
@@ -148,23 +151,44 @@ class Completer(Predictor):
             yield Prediction(fields if per_token else total, cells, fields)
 
     def read(self, source: Source, options: Options) -> Iterator[Input]:
-        column, is_json = self.config.data.columns, source.suffix in formats.JSON_LINES
-        usual = "text" if options.get("log_probabilities") else "prompt"
-        if not is_json and source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
-            raise UserError(
-                f"--input takes one file of text lines or of JSON Lines, unlike {source.name}."
-            )
-        for where, line in formats.read_lines(source, self.config.data.encoding):
-            if not is_json or not line.strip():
-                yield Input(where, line)
-            elif "messages" in (row := formats.parse_row(where, line)) and not column:
-                messages = read_messages(where, row["messages"])
-                # A line of training data ends in the reply that is now to be predicted.
-                yield Input(where, messages[:-1] if messages[-1][0] == "assistant" else messages)
-            else:
-                yield Input(where, text_field(where, row, column or usual))
+        data = self.config.data
+        field = data.columns or ("text" if options.get("log_probabilities") else "prompt")
+
+        def from_row(where: str, row: dict[str, Any]) -> Input:
+            chat = None if data.columns else chats.prompt_chat(where, row)
+            return Input(where, chat or text_field(where, row, field))
+
+        if source.suffix in formats.JSON_LINES:
+            for where, row in formats.read_json(source, data.encoding):
+                yield Input(where, "") if row is None else from_row(where, row)
+        elif source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
+            forms = [(name,) for name in (field, *chats.LISTS, "instruction")]
+            others, skipped = chats.INSTRUCTION + chats.AROUND, Skipped()
+            rows = read_fields(source, data.encoding, forms, others, skipped, with_blanks=True)
+            for where, row in rows:
+                yield from_row(where, row) if any(row.values()) else Input(where, "")
+            skipped.report()
+        else:
+            yield from (Input(*line) for line in formats.read_lines(source, data.encoding))
 
     def _ids(self, given: Input, options: Options) -> list[int]:
-        return self.prompter.encode(
-            self.prompter.shape(given.value, options.get("chat")), given.where
-        )
+        prompt = self.prompter.shape(_as_prompt(given), options.get("chat"))
+        return self.prompter.encode(prompt, given.where)
+
+
+def _as_prompt(given: Input) -> Prompt:
+    """From Python, a chat is a list of messages, or a row such as {"messages": ...}."""
+    where, value, _ = given
+    if isinstance(value, str | Chat):
+        return value
+    if isinstance(value, list | tuple):
+        # A message may also be a role and its text.
+        pairs = (m if isinstance(m, list | tuple) and len(m) == 2 else None for m in value)
+        messages = [
+            {"role": pair[0], "content": pair[1]} if pair else message
+            for pair, message in zip(pairs, value, strict=True)
+        ]
+        return Chat(chats.messages_in(where, {"messages": messages}, "messages"))
+    if isinstance(value, dict):
+        return chats.prompt_chat(where, value) or text_field(where, value, "prompt", "")
+    raise UserError(f"{where} should be a text or a chat, but is of type {type(value).__name__}.")

@@ -1,15 +1,15 @@
 """Prompts to tokens, in the form that the model was trained on."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
 
+from seqjax.data.readers.chats import as_json
 from seqjax.data.records import Metadata
 from seqjax.errors import UserError
-from seqjax.tokenizers.base import Tokenizer, UnencodableText
-from seqjax.tokenizers.chat import ChatFormat, Message
+from seqjax.tasks.lm.records import located
+from seqjax.tokenizers.base import Tokenizer
+from seqjax.tokenizers.chat import Chat, ChatFormat
 
-Prompt = str | Sequence[Message]
+Prompt = str | Chat
 
 
 class Prompter:
@@ -17,6 +17,7 @@ class Prompter:
         self.tokenizer, self.context = tokenizer, context
         self._ending = metadata.get("prompt_ending", "")
         self._template = metadata.get("chat_template") or tokenizer.chat_template
+        self._parses_specials = metadata.get("parses_specials", False)
         self.trained_on_chat = "chat_template" in metadata
         self.prefers_chat = self.trained_on_chat or bool(
             self._template and not metadata.get("prompted")
@@ -33,18 +34,21 @@ class Prompter:
         return text.rstrip().removesuffix(self._ending.strip()).rstrip() + self._ending
 
     def bare_ids(self, text: str, where: str) -> list[int]:
-        with _located(where):
+        with located(where):
             text.encode()  # Half a surrogate pair would crash a tokenizer.
+            if self._parses_specials:
+                return self.tokenizer.encode_with_specials(text)
             return self.tokenizer.encode([text])[0].tolist()
 
     def ids(self, prompt: Prompt, where: str) -> list[int]:
         """The prompt's token ids. Unlike `encode`, it does not check that they fit the context."""
         if isinstance(prompt, str):
-            ids = [*self.tokenizer.prefix, *self.bare_ids(prompt, where)]
+            ids, prefix = self.bare_ids(prompt, where), list(self.tokenizer.prefix)
+            ids = ids if self._parses_specials and ids[: len(prefix)] == prefix else prefix + ids
         else:
-            with _located(where):
-                "".join(text for _, text in prompt).encode()
-                ids = [i for run, _ in self._chat.encode(prompt, for_reply=True) for i in run]
+            with located(where):
+                as_json([prompt], where).encode()
+                ids = self.chat_format.prompt(prompt)
         return ids or [self.tokenizer.end_id]  # What stands before every document.
 
     def encode(self, prompt: Prompt, where: str) -> list[int]:
@@ -64,18 +68,10 @@ class Prompter:
         if not isinstance(prompt, str):
             return prompt
         as_chat = self.trained_on_chat if chat is None else chat
-        return [("user", prompt)] if as_chat else self.complete(prompt)
+        return Chat.of(("user", prompt)) if as_chat else self.complete(prompt)
 
     @functools.cached_property
-    def _chat(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         if not self._template:
             raise UserError("this model has no chat template, so it takes plain prompts only.")
-        return ChatFormat(self._template, self.tokenizer)
-
-
-@contextlib.contextmanager
-def _located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (UnencodableText, UnicodeError, UserError) as error:
-        raise UserError(f"{where}: {error}") from None
+        return ChatFormat(self._template, self.tokenizer, self._parses_specials)

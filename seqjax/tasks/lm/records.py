@@ -1,11 +1,14 @@
 """How language modelling stores its records.
 
 "tokens" holds each record, ending in the end token, and "bytes" the UTF-8 size of its scored text.
-Data with prompts or chats also has "scored", a 0 or 1 for each token.
+Data with prompts or chats also has "scored", a 0 or 1 for each token. A chat can take several
+sequences, and "breaks" holds where in its record each but the first starts.
 
-`Metadata` explains its keys "prompted", "lead", "prompt_ending" and "chat_template".
+`Metadata` explains its keys.
 """
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -14,22 +17,37 @@ from seqjax import console
 from seqjax.config.schema import DataConfig
 from seqjax.data.prepare.codec import FileCodec
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
+from seqjax.data.readers.chats import chats_in
 from seqjax.data.readers.documents import documents_in
 from seqjax.data.readers.sources import Skipped, Source
 from seqjax.data.records import PAIR, TEXT, Metadata, Record
 from seqjax.errors import UserError
+from seqjax.tasks.lm.review import reviewed
 from seqjax.tokenizers.base import Tokenizer, UnencodableText, continuing
-from seqjax.tokenizers.chat import PLAIN_TEMPLATE, ChatFormat
+from seqjax.tokenizers.chat import PLAIN_TEMPLATE, ChatFormat, Scored
 
 Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
 """Runs of ids, each with whether it is scored."""
 
 
 class DocumentCodec(FileCodec):
-    remembered = ("line_documents", "separator")
+    remembered = ("line_documents", "separator", "special_tokens")
 
     def read_source(self, source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         return documents_in(source, data, skipped)
+
+    def review(
+        self,
+        records: Iterator[Record],
+        tokenizer: Tokenizer | None,
+        data: DataConfig,
+        skipped: Skipped,
+    ) -> Iterator[Record]:
+        return reviewed(records, tokenizer, data, skipped, self.is_chat)
+
+    @staticmethod
+    def is_chat(record: Record) -> bool:
+        return record.names not in (TEXT, PAIR)
 
     def metadata(
         self, split_stats: Mapping[str, CorpusStatistics], data: DataConfig, tokenizer: Tokenizer
@@ -37,9 +55,10 @@ class DocumentCodec(FileCodec):
         names = set().union(*(stats.names for stats in split_stats.values()))
         prompted = names != set(TEXT)
         metadata: Metadata = {"prompted": prompted, "lead": int(prompted or bool(tokenizer.prefix))}
-        prompts = [
-            record.texts[0] for record in split_stats["train"].sample if record.names == PAIR
-        ]
+        if data.special_tokens:
+            metadata["parses_specials"] = True
+        sample = split_stats["train"].sample
+        prompts = [r.texts[0] for r in sample if r.names[0] == "prompt" and not self.is_chat(r)]
         marker = f" {data.separator}" if data.separator else ""
         endings = {
             marker if marker and p.endswith(marker) else p[len(p.rstrip()) :] for p in prompts
@@ -48,6 +67,9 @@ class DocumentCodec(FileCodec):
             metadata["prompt_ending"] = endings.pop() if len(endings) == 1 else ""
         if "assistant" in names:
             metadata["chat_template"] = tokenizer.chat_template or PLAIN_TEMPLATE
+            metadata["breaks"] = True
+            if (turn_end := chat_format(tokenizer, metadata).turn_end) is not None:
+                metadata["turn_end_id"] = turn_end
             if not tokenizer.chat_template:
                 console.notice(
                     'the model has no chat template, so turns are written as "user: ...".'
@@ -56,57 +78,102 @@ class DocumentCodec(FileCodec):
 
     def limits(self, tokenizer: Tokenizer, metadata: Metadata) -> dict[str, int]:
         scored = {"scored": 2} if metadata["prompted"] else {}
-        return {"tokens": tokenizer.size, "bytes": 2**32} | scored
+        breaks = {"breaks": 2**32} if metadata.get("breaks") else {}
+        return {"tokens": tokenizer.size, "bytes": 2**32} | scored | breaks
 
     def encode(
         self, records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata
     ) -> dict[str, list[np.ndarray]]:
-        columns: dict[str, list[np.ndarray]] = {"tokens": [], "bytes": [], "scored": []}
-        for record, runs in zip(records, _runs(records, tokenizer, metadata), strict=True):
-            runs = [run for run in runs if len(run[0])]
-            if metadata["lead"] and record.starts and runs[0][1]:
-                runs.insert(0, ([tokenizer.end_id], False))
-            columns["tokens"].append(np.concatenate([ids for ids, _ in runs] or [np.zeros(0, int)]))
-            if metadata["prompted"]:
-                columns["scored"].append(
-                    np.repeat([int(s) for _, s in runs], [len(i) for i, _ in runs])
-                )
+        columns: dict[str, list[np.ndarray]] = {
+            name: [] for name in ("tokens", "bytes", "scored", "breaks")
+        }
+        plain = plain_runs([r for r in records if not self.is_chat(r)], tokenizer, metadata)
+        chat = chat_format(tokenizer, metadata) if "chat_template" in metadata else None
+        for record in records:
             texts = zip(record.names, record.texts, strict=True)
             size = sum(len(text.encode()) for name, text in texts if name in _SCORED)
+            if chat and self.is_chat(record):
+                with located(record.where):
+                    sequences = chat.sequences(chats_in(record)[0])
+                parts = [with_lead(runs_of(each), tokenizer) for each in sequences]
+                if record.details:  # Not only the assistant's texts are scored, or not all.
+                    replies = (list(itertools.compress(*each)) for each in sequences)
+                    size = sum(len(tokenizer.decode(ids).encode()) for ids in replies)
+            elif metadata["lead"] and record.starts:
+                parts = [with_lead(next(plain), tokenizer)]
+            else:
+                parts = [next(plain)]
+            runs = [run for part in parts for run in part]
+            columns["tokens"].append(ids_in(runs))
             columns["bytes"].append(np.array([size]))
+            if metadata["prompted"]:
+                columns["scored"].append(scored_in(runs))
+                columns["breaks"].append(np.cumsum([len(ids_in(x)) for x in parts[:-1]], dtype=int))
         return columns
 
 
 _SCORED = ("text", "completion", "assistant")
 
 
-def _runs(records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata) -> Iterator[Runs]:
-    plain = [(r, text) for r in records if r.names in (TEXT, PAIR) for text in _texts_to_encode(r)]
+def chat_format(tokenizer: Tokenizer, metadata: Metadata) -> ChatFormat:
+    return ChatFormat(metadata["chat_template"], tokenizer, metadata.get("parses_specials", False))
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
     try:
-        encoded = iter(tokenizer.encode([text for _, text in plain]))
-    except UnencodableText as error:
-        raise UserError(f"{plain[error.index][0].where}: {error}") from None
-    chat = ChatFormat(metadata["chat_template"], tokenizer) if "chat_template" in metadata else None
+        yield
+    except (UnencodableText, UnicodeError, UserError) as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def plain_runs(
+    records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata
+) -> Iterator[Runs]:
+    """For each document, or prompt with its completion."""
+    texts = [(record, text) for record in records for text in _texts_to_encode(record)]
+    encoded: list[np.ndarray] = []
+    if metadata.get("parses_specials"):
+        for record, text in texts:
+            with located(record.where):
+                encoded.append(np.array(tokenizer.encode_with_specials(text), np.int32))
+    else:
+        try:
+            encoded = tokenizer.encode([text for _, text in texts])
+        except UnencodableText as error:
+            raise UserError(f"{texts[error.index][0].where}: {error}") from None
+    pieces = iter(encoded)
     for record in records:
-        if chat and record.names not in (TEXT, PAIR):
-            try:
-                yield [
-                    *chat.encode(
-                        list(zip(record.names, record.texts, strict=True)), for_reply=False
-                    )
-                ]
-            except (UserError, UnencodableText) as error:
-                raise UserError(f"{record.where}: {error}") from None
-        else:
-            runs: Runs = [(next(encoded), record.names == TEXT)]
-            if record.names == PAIR:
-                joined, alone = next(encoded).tolist(), next(encoded).tolist()
-                runs.append((continuing(list(runs[0][0]), joined, alone), True))
-            yield [
-                (tokenizer.prefix if record.starts else (), False),
-                *runs,
-                ([tokenizer.end_id] if record.ends else [], True),
-            ]
+        runs: Runs = [(next(pieces), record.names == TEXT)]
+        if record.names == PAIR:
+            joined, alone = next(pieces).tolist(), next(pieces).tolist()
+            runs.append((continuing(list(runs[0][0]), joined, alone), True))
+        prefix = tokenizer.prefix if record.starts else ()
+        end = [tokenizer.end_id] if record.ends else []
+        if metadata.get("parses_specials"):  # The text may spell these itself.
+            if prefix and tuple(runs[0][0][: len(prefix)]) == prefix:
+                runs[0] = (runs[0][0][len(prefix) :], runs[0][1])
+            if len(runs[-1][0]) and runs[-1][0][-1] in tokenizer.end_ids:
+                end = []
+        yield [run for run in [(prefix, False), *runs, (end, True)] if len(run[0])]
+
+
+def runs_of(sequence: Scored) -> Runs:
+    runs = itertools.groupby(zip(*sequence, strict=True), key=lambda token: token[1])
+    return [([token for token, _ in run], is_scored) for is_scored, run in runs]
+
+
+def with_lead(runs: Runs, tokenizer: Tokenizer) -> Runs:
+    """A sequence's first token is never predicted, so a scored one needs another before it."""
+    return runs if runs and not runs[0][1] else [([tokenizer.end_id], False), *runs]
+
+
+def ids_in(runs: Runs) -> np.ndarray:
+    return np.concatenate([ids for ids, _ in runs] or [np.zeros(0, int)])
+
+
+def scored_in(runs: Runs) -> np.ndarray:
+    return np.repeat(np.array([s for _, s in runs], int), [len(ids) for ids, _ in runs])
 
 
 def _texts_to_encode(record: Record) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from seqjax.tasks.base import EvalOptions, Losses, Metrics, Params, Scorer
 from seqjax.tasks.lm import batches as lm_batches
 from seqjax.tasks.lm.predictor import Completer
 from seqjax.tasks.lm.records import DocumentCodec
+from seqjax.tasks.lm.review import marked
 from seqjax.tasks.special_tokens import special_token_metadata
 from seqjax.tasks.summing import LossSums, other_means, token_metrics
 from seqjax.tokenizers.base import Tokenizer
@@ -93,6 +94,13 @@ class LanguageModelling(AutoregressiveTask):
         if layout == "bucketed" or prompted or "marks" in self.metadata:
             return lm_batches.bucketed(split, self.config)
         return lm_batches.packed(split.column("tokens"), self.config)
+
+    def describe(self, split: Split, pretrained: bool) -> list[str]:
+        if not split.metadata["prompted"]:
+            return []
+        stop = int(lm_batches.sequences(split, limit=1)[1][0])
+        ids, scored = (split.column(name).read(0, stop).tolist() for name in ("tokens", "scored"))
+        return [f"example: {marked(split.tokenizer, ids, scored)}", "         (⟦this⟧ is scored)"]
 
     def synthetic_batches(self) -> Batches:
         return lm_batches.packed(SyntheticTokens(self.vocab_size), self.config)
