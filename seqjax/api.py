@@ -187,7 +187,8 @@ def open_project(
     if flags or (name.lower().endswith(DATA_SUFFIXES) and not own_settings(name)):
         from seqjax.compat.translation import translate
 
-        project = translate(name, flags or {}, asked)._replace(init=asked.init, branch=asked.branch)
+        project = translate(name, flags or {}, asked)
+        project = project._replace(init=asked.init or project.init, branch=asked.branch)
     elif config is not None:
         project = asked._replace(out=asked.out or default_run_folder(config))
     elif out:

@@ -9,6 +9,7 @@ from seqjax.storage.huggingface.family import Family, Rule, Setting, Weight
 from seqjax.tasks.base import Metric
 from seqjax.tasks.encoder.classify import Classification
 from seqjax.tasks.lm.task import LanguageModelling
+from seqjax.tasks.preference.task import PreferenceLearning
 from seqjax.tasks.seq2seq.task import Seq2Seq
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "LinearSettings",
     "Metric",
     "Norm",
+    "PreferenceLearning",
     "Rule",
     "Seq2Seq",
     "Setting",

@@ -19,19 +19,38 @@ from seqjax.evaluation.harness_requests import HarnessRequests  # noqa: E402
 
 @register_model("seqjax")
 class SeqjaxLM(LM):
-    def __init__(self, model: str, plugin: str = "", **settings: Any):
-        """`plugin` is what --plugin takes, and `settings` are
-        config keys such as precision.compute.
+    def __init__(
+        self,
+        model: str,
+        plugin: str = "",
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **settings: Any,
+    ):
+        """`plugin` is what --plugin takes, and `settings` are config keys such as mesh.fsdp.
 
-        The harness's batch_size and device do not apply: batch.tokens and mesh.* take their place.
+        A batch holds at most `batch_size` sequences. With "auto", batch.tokens alone decides, up to
+        `max_batch_size`. The harness's `device` does not apply.
         """
         super().__init__()
         if plugin:
             plugins.load(plugin)
-        theirs = ("batch_size", "max_batch_size", "device")
-        self._answers = HarnessRequests(
-            model, {k: v for k, v in settings.items() if k not in theirs}
-        )
+        most = max_batch_size if str(batch_size).startswith("auto") else batch_size
+        self._answers = HarnessRequests(model, settings, int(most or 0))
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keys its cache of requests by it."""
+        return self._answers.tokenizer_name
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._answers.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self._answers.apply_chat_template(chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         return self._answers.loglikelihood([request.args for request in requests])

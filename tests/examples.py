@@ -66,6 +66,12 @@ def write_task(task, folder, count=80, seed=0):
         return folder
     if task == "lm":
         return write_lines(folder / "lines.snt", map(" ".join, texts))
+    if task == "dpo":
+        rows = (
+            {"prompt": " ".join(a) + ":", "chosen": english(a), "rejected": english(b)}
+            for a, b in zip(texts, others, strict=True)
+        )
+        return write_lines(folder / "pairs.jsonl", map(json.dumps, rows))
     if task == "retrieval":
         triples = (
             (" ".join(a), english(a), english(b)) for a, b in zip(texts, others, strict=True)

@@ -12,9 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format",
-        choices=("seqjax", "hf"),
+        choices=("seqjax", "hf", "peft"),
         default="seqjax",
-        help="hf writes a folder that transformers loads (default: seqjax)",
+        help="hf writes a folder that transformers loads, and peft a LoRA run's adapters alone "
+        "(default: seqjax)",
     )
     parser.add_argument(
         "--dtype",
@@ -44,5 +45,10 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"--average must be at least 1, but is {options.average}.")
     runtime = open_runtime(options.model, overrides_of(options), options.average or 0)
     out = files.resolve(options.out)
-    runtime.export(out, options.format == "hf", options.pruned, options.dtype)
+    if options.format == "peft":
+        if options.pruned or options.average:
+            raise UserError("--format peft takes neither --pruned nor --average.")
+        runtime.export_adapter(out, options.dtype)
+    else:
+        runtime.export(out, options.format == "hf", options.pruned, options.dtype)
     console.say(f"exported {runtime.stored.origin} to {out}")

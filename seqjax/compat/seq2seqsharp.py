@@ -9,13 +9,13 @@ from seqjax import console, files
 from seqjax.compat.option_table import HONOURED, Given, names_in, unknown
 from seqjax.compat.project import checked, find, read_text
 from seqjax.compat.seq2seqsharp_options import OPTIONS
-from seqjax.compat.seq2seqsharp_settings import settings_of, task_of
+from seqjax.compat.seq2seqsharp_settings import dpo_settings_of, settings_of, task_of
 from seqjax.config.project import Project
 from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS
 from seqjax.data.readers.parallel_text import split_name
 from seqjax.errors import UserError
 
-_LACKING = {"VQModel": "weights are not quantised", "DPO": "there is no preference training"}
+_LACKING = {"VQModel": "weights are not quantised"}
 _PREDICTING = {
     "OutputPromptFile": "--prefixes",
     "SrcSentencePieceModelPath": "--input-pieces",
@@ -40,6 +40,8 @@ def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
             f"{model} is a file. Seq2SeqSharp's binary models are not read, and a seqjax model is "
             "a folder.\nTrain anew, with another ModelFilePath or --out."
         )
+    if purpose == "DPO":
+        return _aligning(given, file, asked)
     if purpose != "Train":
         overrides = [f"--config.{key}={value}" for key, value in asked.overrides.items()]
         commands = list(_commands(given, purpose, file, model, asked))
@@ -64,6 +66,24 @@ def translate(file: str, flags: Mapping[str, str], asked: Project) -> Project:
         data, valid = (_in_language(paths, given["TgtLang"]) for paths in (data, valid))
     given.report_unread(f"this run, whose task is {task}")
     return asked._replace(config=settings, data=data, valid=valid, out=model)
+
+
+def _aligning(given: Given, file: str, asked: Project) -> Project:
+    """The files of SrcLang hold the chosen texts, and those of TgtLang the rejected ones."""
+    start = find(given["ModelFilePath"], file)
+    settings = checked(given, dpo_settings_of(given, file, asked.overrides.get("batch.tokens")))
+    data, valid = (_paths(given, name, file) for name in ("TrainCorpusPath", "ValidCorpusPaths"))
+    if valid and not _has_corpus(valid[0], given["SrcLang"]):
+        console.notice(f"ValidCorpusPaths has no pairs of answers, so {valid[0]} is unused.")
+        valid = []
+    given.report_unread("the Task DPO")
+    return asked._replace(
+        config=settings,
+        data=asked.data or data,
+        valid=asked.valid or valid,
+        out=asked.out or f"{start}.dpo",
+        init=asked.init or start,
+    )
 
 
 def _read(file: str) -> dict[str, Any]:

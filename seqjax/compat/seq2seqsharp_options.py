@@ -85,9 +85,9 @@ _DATA = {
 }
 
 _TRAINING = {
-    "Task": honoured(
-        "the command; VQModel and DPO are refused", "Train", {task: task for task in _TASKS}
-    ),
+    "Task": honoured("the command; VQModel is refused", "Train", {task: task for task in _TASKS}),
+    "DPOBeta": sets("loss.beta", 0.5),
+    "DPOMaskedToken": honoured("`data.separator`, with the Task DPO", "[message]"),
     "ConfigFilePath": honoured("CONFIG; `-Name value` outranks the file", ""),
     "ModelFilePath": honoured("`--out`, or MODEL: a run folder", "Seq2Seq.Model"),
     "RandomSeed": honoured("`seed`; −1 is 0, so that a run can resume", -1),
@@ -178,7 +178,6 @@ _WITHOUT_EFFECT = (
         "progress goes to standard error and `metrics.jsonl`; nothing is mailed or drawn",
         *("LogDestination", "LogLevel", "LogVerbose", "NotifyEmail", "VisualizeNNFilePath"),
     )
-    | no_effect("it belongs to the task DPO", "DPOBeta", "DPOMaskedToken")
 )
 
 _REFUSED = {

@@ -80,6 +80,18 @@ def settings_of(given: Given, task: str, file: str, budget: Any) -> Settings:
     return settings
 
 
+def dpo_settings_of(given: Given, file: str, budget: Any) -> Settings:
+    """The model and its vocabulary are those of the run that it starts from."""
+    settings = settings_of(given, "lm", file, budget) | {
+        "task": "dpo",
+        "loss.beta": given["DPOBeta"],
+        "data.separator": given["DPOMaskedToken"],
+        "data.source_lang": given["SrcLang"],
+        "data.target_lang": given["TgtLang"],
+    }
+    return {k: x for k, x in settings.items() if "dpo" in KEYS[k].metadata.get("tasks", ["dpo"])}
+
+
 def _sizes(given: Given, task: str, has_blocks: bool) -> Settings:
     settings = {"model.layers": given["DecoderLayerDepth" if task == "lm" else "EncoderLayerDepth"]}
     if task in ENCODER_DECODER_TASKS:

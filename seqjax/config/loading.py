@@ -73,6 +73,11 @@ def load_training_config(
         validate(config)
         validate_for_model(config, overrides)
         require_init(config)
+    if config.precision.frozen != "float32" and not config.model.lora_rank:
+        raise UserError(
+            f"precision.frozen is {config.precision.frozen}, but every weight trains. Set "
+            "model.lora_rank, such as to 16, to freeze them."
+        )
     if not data and not config.data.builtin:
         raise UserError(
             "there is nothing to train on. Give --data: raw files, or a prepared folder."

@@ -92,6 +92,7 @@ class Registry(Mapping[str, Any]):
 #   takes_head_layer           model.head_layer can stand before its classifier
 #   aligned_files              it reads files that match line by line, such as train.de and train.en
 #   documents                  it reads running text, prompts and chats
+#   preferences                it reads pairs of a better and a worse answer
 #   tags_words, scores_pairs, ranks_documents   what it predicts
 _ENCODER_DECODER = "has_encoder has_decoder uses_cross_entropy aligned_files"
 _POOLED = "has_encoder pools uses_cross_entropy aligned_files"
@@ -100,6 +101,7 @@ TASKS = Registry(
     {
         "lm": "seqjax.tasks.lm.task:LanguageModelling "
         "has_decoder uses_cross_entropy takes_lora documents",
+        "dpo": "seqjax.dpo:DPO has_decoder takes_lora preferences aligned_files",
         "seq2seq": f"seqjax.tasks.seq2seq.task:Seq2Seq {_ENCODER_DECODER} takes_lora",
         "tag-text": f"seqjax.tasks.seq2seq.tag_text:TagText {_ENCODER_DECODER} pools",
         "classify": f"seqjax.tasks.encoder.classify:Classification {_POOLED} {_HEADED}",

@@ -23,6 +23,8 @@ ENCODER_DECODER_TASKS = TASKS.having("has_encoder", "has_decoder")
 POOLING_TASKS = TASKS.having("pools")
 CROSS_ENTROPY_TASKS = TASKS.having("uses_cross_entropy")
 DOCUMENT_TASKS = TASKS.having("documents")
+PREFERENCE_TASKS = TASKS.having("preferences")
+LANGUAGE_MODEL_TASKS = TASKS.having_any("documents", "preferences")
 ALIGNED_TASKS = TASKS.having("aligned_files")
 RETRIEVAL_TASKS = TASKS.having("ranks_documents")
 SIZED_KINDS = frozenset({"sentencepiece", "word", "subtoken", "trigram"})
@@ -153,13 +155,13 @@ class DataConfig:
     separator: str = setting(
         "",
         "text that splits a line into a prompt and a completion, in the text files that contain it",
-        tasks=DOCUMENT_TASKS,
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     special_tokens: bool = setting(
         False,
         "read text that spells a special token, such as `<|endoftext|>`, as that token and not as "
         "ordinary text",
-        tasks=TASKS.having_any("documents", "preferences"),
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     vector_width: int = setting(
         0,
@@ -429,14 +431,14 @@ class ModelConfig(ExtensibleSection):
     value_embeddings: bool = setting(
         False,
         "add a second embedding of each token to the attention values of every block",
-        tasks=DOCUMENT_TASKS,
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     bigram_buckets: int = setting(
         0,
         "number of hashed bigram embeddings, which are added to the input; 0 means none",
         at_least=0,
         below=2**31,
-        tasks=DOCUMENT_TASKS,
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     copy_candidates: int = setting(
         0,
@@ -444,7 +446,7 @@ class ModelConfig(ExtensibleSection):
         "earlier in the context; 0 means none",
         at_least=0,
         at_most=8,
-        tasks=DOCUMENT_TASKS,
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     segments: int = setting(
         0,
@@ -473,7 +475,7 @@ class ModelConfig(ExtensibleSection):
         "number of frequency classes in a class-factored softmax, which predicts a class and then "
         "a token in it; 0 means a plain softmax",
         at_least=0,
-        tasks=DOCUMENT_TASKS,
+        tasks=LANGUAGE_MODEL_TASKS,
     )
     towers: str = setting(
         "",
@@ -709,9 +711,15 @@ class MeshConfig:
 class PrecisionConfig:
     compute: str = setting(
         "auto",
-        "dtype of the matmuls; parameters stay float32",
+        "dtype of the matmuls; the parameters that train stay float32",
         choices=("auto", "float32", "bfloat16"),
         may_change_on_resume=True,
+    )
+    frozen: str = setting(
+        "float32",
+        "how the weights are held when they do not train, with LoRA or in inference; int8 takes "
+        "8.5 bits for each weight of the blocks' matrices, and int4 takes 5",
+        choices=("float32", "bfloat16", "int8", "int4"),
     )
 
 
@@ -779,7 +787,21 @@ class LossConfig(ExtensibleSection):
         0.0,
         "weight of the load-balancing loss, which spreads each sequence's tokens over the experts",
         at_least=0,
-        tasks=DECODER_TASKS,
+        tasks=TASKS.having("has_decoder", "uses_cross_entropy"),
+    )
+    beta: float = setting(
+        0.1,
+        "DPO's beta: an answer's reward is beta times its log-probability less that under the "
+        "starting model, so a higher beta keeps the model closer to its start",
+        above=0,
+        tasks=PREFERENCE_TASKS,
+    )
+    type: str = setting(
+        "sigmoid",
+        "the loss of a pair of answers: sigmoid is DPO's own, sigmoid_norm divides each "
+        "log-probability by its answer's length, and ipo does that with a squared loss",
+        choices=("sigmoid", "sigmoid_norm", "ipo"),
+        tasks=PREFERENCE_TASKS,
     )
     temperature: float = setting(
         1.0,

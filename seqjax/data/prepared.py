@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Split:
     limits: dict[str, int]
     metadata: Metadata
     reader: ShardReader
+    wanted: list[Any] = field(default_factory=list, compare=False)
+    """What a task's batches of this split still need computed: see `tasks/reference.py`."""
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -37,6 +37,8 @@ class Generated(NamedTuple):
 class TextGenerator:
     def __init__(self, stepper: Stepper, tokenizer: Tokenizer, batch_tokens: int):
         self._stepper, self._tokenizer, self._budget = stepper, tokenizer, batch_tokens
+        self.most_sequences = 0
+        """If above 0, a further limit on a batch."""
         self.unfinished = 0
         """Counts the texts that reached their limit before an end token or a stop string."""
 
@@ -147,7 +149,7 @@ class TextGenerator:
             if more * max(capacity, source) * copies > self._budget:
                 break
             size = more
-        return size
+        return min(size, self.most_sequences or size)
 
     def _sizes(self, orders: Sequence[Order]) -> tuple[int, int]:
         """The cache's first capacity, and the length that sources are padded to."""

@@ -19,6 +19,7 @@ from seqjax.evaluation.benchmarks import BENCHMARKS, read_questions, split_query
 from seqjax.inference.runtime import Runtime
 from seqjax.parallel import hosts
 from seqjax.tasks.base import EvalOptions, Params, Scorer
+from seqjax.tasks.reference import wanted_by
 
 _SHAPES = 4
 
@@ -124,7 +125,10 @@ def _held_out_set(runtime: Runtime, request: EvalRequest, split: Split) -> EvalS
     )
     title = files.resolve(request.paths[0]).name.lstrip(".").partition(".")[0]
     name = _name(title, runtime, split.summary(), limit, options)
-    return EvalSet(name, runtime.task.scorer(split, eval_options, runtime.mesh))
+    score = runtime.task.scorer(split, eval_options, runtime.mesh)
+    for scores in wanted_by([split]):
+        scores.compute(runtime.task, runtime.read_reference(), runtime.mesh)
+    return EvalSet(name, score)
 
 
 @contextlib.contextmanager

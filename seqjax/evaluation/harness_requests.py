@@ -4,16 +4,37 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from seqjax import console
+from seqjax import console, files
 from seqjax.decoding.options import GREEDY, Decoding, DecodingOptions
 from seqjax.errors import UserError
 from seqjax.evaluation.benchmarks import split_query
 from seqjax.inference.runtime import open_runtime
+from seqjax.tokenizers.chat import Chat
 
 
 class HarnessRequests:
-    def __init__(self, model: str, overrides: Mapping[str, Any]):
-        self._model = open_runtime(model, overrides).completer("lm-evaluation-harness")
+    def __init__(self, model: str, overrides: Mapping[str, Any], batch_size: int = 0):
+        runtime = open_runtime(model, overrides)
+        self._model = runtime.completer("lm-evaluation-harness")
+        self._model.likelihoods.most_sequences = self._model.generator.most_sequences = batch_size
+        self.tokenizer_name = files.fingerprint(
+            [runtime.tokenizer.fingerprint, self._model.prompter.template]
+        )
+
+    @property
+    def chat_template(self) -> str | None:
+        """The harness asks for it only if its requests are chats, which spell special tokens."""
+        self._model.prompter.parses_specials = True
+        return self._model.prompter.template
+
+    def apply_chat_template(self, messages: list[dict[str, str]], for_reply: bool) -> str:
+        """Without `for_reply`, the text stops inside the last message, which is to be continued."""
+        prompter = self._model.prompter
+        prompter.parses_specials = True
+        text = prompter.chat_format.text(Chat(messages), for_reply)
+        last = "" if for_reply else messages[-1]["content"]
+        last = last if last in text else last.strip()
+        return text[: text.rfind(last) + len(last)]
 
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
         queries = [split_query(self._model.prompter, *pair, "a request") for pair in pairs]

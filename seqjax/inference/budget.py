@@ -10,9 +10,10 @@ _SHARE = 0.6  # The share that is used of the memory left beside the weights.
 
 
 def tokens_per_device(
-    model: ModelConfig, kernels: Kernels, vocab_size: int, parameters: float, memory: float
+    model: ModelConfig, kernels: Kernels, vocab_size: int, weights: float, memory: float
 ) -> int:
-    """A power of two. `parameters` counts those on one device, which may use `memory` bytes.
+    """A power of two. `weights` are the bytes of the parameters on one device, which may use
+    `memory` bytes.
 
     It is sized for decoding, which needs more for each token than scoring does.
     """
@@ -24,6 +25,6 @@ def tokens_per_device(
     # Reading the prompt: one layer's activations, and its attention scores over the whole cache.
     prompt = 4 * (4 * model.width + 2 * model.mlp_size) + (4 + narrow) * model.heads * model.context
     logits = 4 * 4 * vocab_size / _SHORTEST_CACHE  # A few float32 copies for each sequence.
-    free = memory - (4 + narrow) * parameters
+    free = memory - weights * (1 + narrow / 4 if kernels.frozen == "float32" else 1.2)
     tokens = min(_SHARE * free / (cache + prompt + logits), _MOST_TOKENS)
     return 2 ** (max(int(tokens), 1).bit_length() - 1)

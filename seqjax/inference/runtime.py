@@ -18,25 +18,26 @@ from seqjax.config.schema import (
     BatchConfig,
     Config,
     DataConfig,
-    LossConfig,
 )
 from seqjax.config.validation import validate, validate_data, validate_for_task, validate_mesh
 from seqjax.errors import UserError
 from seqjax.inference.budget import tokens_per_device
+from seqjax.layers.narrow import byte_count
 from seqjax.ops.kernels import choose_kernels
 from seqjax.parallel import hosts
 from seqjax.parallel.compiler import use_compile_cache
 from seqjax.parallel.devices import start_devices
 from seqjax.parallel.mesh import build_mesh, shard_count
-from seqjax.storage.exports import write_export
-from seqjax.storage.models import StoredModel, open_average, open_model
+from seqjax.storage.exports import write_adapter, write_export
+from seqjax.storage.models import open_average, open_model
+from seqjax.storage.stored_model import StoredModel, own_abstract
 from seqjax.tasks.base import Params
 from seqjax.tasks.lm.predictor import Completer
 from seqjax.tasks.predictor import Input, Options, Prediction, Predictor
 from seqjax.tasks.special_tokens import check_special_tokens
 from seqjax.tokenizers.pieces import through_pieces
 from seqjax.training.sizing.fitting import hardware_of, with_settings
-from seqjax.training.state import abstract_params, count
+from seqjax.training.state import abstract_params
 
 _ADJUSTABLE = (
     "mesh.",
@@ -70,6 +71,7 @@ class Runtime:
                 f"{stored.origin} would not give its own results here: {metadata['refusal']}.\n"
                 "It can still be fine-tuned, with --init."
             )
+        stored = stored.in_precision(overrides.get("precision.frozen", "float32"))
         config = for_this_machine(stored.description.config, overrides)
         if owns_process or "performance.compile_cache" in overrides:
             use_compile_cache(config.performance.compile_cache)
@@ -88,9 +90,9 @@ class Runtime:
 
     def _batch_tokens(self) -> int:
         task, mesh = self.task, self.mesh
-        parameters = count(self.abstract) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
+        weights = byte_count(self.abstract) / (mesh.shape["fsdp"] * mesh.shape["tensor"])
         tokens = tokens_per_device(
-            task.config.model, task.kernels, task.vocab_size, parameters, hardware_of(mesh).memory
+            task.config.model, task.kernels, task.vocab_size, weights, hardware_of(mesh).memory
         )
         return max(tokens, task.config.sequence_length) * shard_count(mesh, "batch")
 
@@ -116,20 +118,37 @@ class Runtime:
         return found
 
     def keep_only_for_generating(self) -> None:
-        """Frees a language model's stacked blocks, which decoding holds a second time."""
         if isinstance(self.predictor, Completer):
-            self.predictor.stepper.delete_unread(self.params)
+            self.predictor.keep_only_for_generating()
 
     def export(
         self, out: files.Path, hugging_face: bool, pruned: bool, dtype: str = "float32"
     ) -> None:
         description = self.stored.description
         if not pruned:
-            write_export(description, lambda: self.params, out, hugging_face, dtype)
+            reference = self.read_reference if self.stored.read_reference else None
+            write_export(description, lambda: self.params, out, hugging_face, dtype, reference)
             return
         metadata, params = self.task.pruned(self.params)
         description = dataclasses.replace(description, metadata=metadata)
         write_export(description, lambda: params, out, hugging_face, dtype)
+
+    def export_adapter(self, out: files.Path, dtype: str) -> None:
+        if not (adapted := self.stored.adapted):
+            raise UserError(
+                f"{self.stored.origin} has no LoRA adapters. --format peft takes a run that was "
+                "trained with model.lora_rank."
+            )
+        params = self.stored.read_params(own_abstract(adapted.description, self.abstract))
+        write_adapter(adapted, params, out, dtype)
+
+    def read_reference(self) -> Params:
+        if not self.stored.read_reference:
+            raise UserError(
+                f"{self.stored.origin} lacks the weights that its run started from, with which a "
+                f"{self.config.task} model is compared. Give the run's folder."
+            )
+        return self.stored.read_reference(self.abstract)
 
     def read_through(self, input_pieces: str | None, output_pieces: str | None) -> None:
         """Puts SentencePiece models around a vocabulary of their pieces."""
@@ -182,8 +201,14 @@ def for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
         model=dataclasses.replace(trained.model, dropout=0.0, attention_dropout=0.0),
         data=DataConfig(valid_fraction=0, **reading),
         batch=BatchConfig(length=trained.batch.length),
-        loss=LossConfig(
-            temperature=trained.loss.temperature, plugin_values=trained.loss.plugin_values
+        # These shape training alone, and would not let a loss be compared with others.
+        loss=dataclasses.replace(
+            trained.loss,
+            label_smoothing=0.0,
+            focal_gamma=0.0,
+            balance=0.0,
+            in_batch=1,
+            tag_weights="",
         ),
         decode=trained.decode,
     )

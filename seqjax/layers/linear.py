@@ -14,6 +14,7 @@ from seqjax.layers import lora
 from seqjax.ops.elementwise import add_bias
 from seqjax.ops.kernels import Kernels
 from seqjax.ops.matmul import decode_matmul, matmul
+from seqjax.ops.quantization import expanded
 
 PROJECTION = "projection"
 """Names a linear layer's output, which light remat keeps for the backward pass."""
@@ -48,7 +49,7 @@ def param(
     Weight decay acts on those that `decays`, and Muon trains the hidden matrices.
     """
     if not module.is_initializing():  # `module.param` would trace `init` again, to check a shape.
-        return module.get_variable("params", name)
+        return expanded(module.get_variable("params", name))
 
     def boxed(key: jax.Array) -> Parameter:
         return Parameter(init(key, shape), axes, decays=decays, is_hidden_matrix=is_hidden_matrix)

@@ -38,6 +38,16 @@ class LMHead(struct.PyTreeNode):
 
         return cross_entropy.by_chunks(scores, self.kernels, hidden, targets)
 
+    def log_probabilities(self, hidden: Any, targets: jax.Array) -> jax.Array:
+        """Each target's. It can be differentiated."""
+        # Training's matmul gives float32 only on a CPU, and bfloat16 is coarse for raw logits.
+        training = self.kernels.platform == "cpu"
+
+        def scores(hidden: Any, targets: jax.Array) -> jax.Array:
+            return cross_entropy.target_scores(self.logits(hidden, training), targets)[0]
+
+        return cross_entropy.by_chunks(scores, self.kernels, hidden, targets)
+
     def summed_loss(
         self, hidden: Any, targets: jax.Array, weights: jax.Array, objective: Objective
     ) -> jax.Array:

@@ -1,29 +1,52 @@
 """LoRA: a frozen kernel [inputs, outputs] gains the product of two thin, trained matrices."""
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from seqjax.ops.quantization import expanded
 from seqjax.parallel.mesh import shardings
 
 DOWN, UP = "lora_down", "lora_up"
+HEADS = ("head", "head_layer", "pooling")
+"""What lies on top of an encoder, and trains in full."""
 
 
 def is_adapter(dotted_name: str) -> bool:
     return dotted_name.endswith((DOWN, UP))
 
 
+def is_trained(dotted_name: str) -> bool:
+    """In a model with adapters, whether a parameter may train."""
+    return is_adapter(dotted_name) or dotted_name.partition(".")[0] in HEADS
+
+
+def trained_part(params: Any) -> Any:
+    flat = flatten_dict(params, sep=".")
+    return unflatten_dict({name: x for name, x in flat.items() if is_trained(name)}, sep=".")
+
+
+def has_adapters(params: Any) -> bool:
+    return any(map(is_adapter, flatten_dict(params, sep=".")))
+
+
 def merge(params: Any, scale: float, abstract: Any) -> Any:
-    """Merges the adapters into the kernels. The result has the shardings of `abstract`."""
+    """Merges the adapters into the kernels. The result has the shardings of `abstract`.
+
+    It is in float32, and takes the place of `params`.
+    """
 
     def merged(params: Any) -> Any:
-        flat = flatten_dict(params)
+        flat = {path: expanded(x).astype("float32") for path, x in flatten_dict(params).items()}
         for *owner, name in list(flat):
             if name == DOWN:
                 down, up = flat.pop((*owner, DOWN)), flat.pop((*owner, UP))
                 flat[*owner, "kernel"] += scale * jnp.matmul(down, up, precision="highest")
         return unflatten_dict(flat)
 
-    return jax.jit(merged, out_shardings=shardings(abstract))(params)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # The adapters'.
+        return jax.jit(merged, out_shardings=shardings(abstract), donate_argnums=0)(params)

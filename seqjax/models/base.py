@@ -75,6 +75,11 @@ class AutoregressiveModel(Model):
         return params
 
     @nn.nowrap
+    def only_for_decoding(self, params: Params) -> Params:
+        """Does in advance what it can of `for_decoding`, in little memory. It may free `params`."""
+        return params
+
+    @nn.nowrap
     def init_cache(self, params: Params, sources: Any, batch: int, capacity: int) -> Cache:
         """A cache with room for `capacity` tokens in each sequence."""
         raise NotImplementedError

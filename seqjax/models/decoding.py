@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from seqjax.config.schema import ModelConfig
 from seqjax.layers.attention import KVCache
 from seqjax.layers.linear import TRANSPOSED_KERNEL, Parameter
 from seqjax.models.base import Params
 from seqjax.ops.kernels import Kernels
+from seqjax.ops.quantization import Quantized
 
 _STACKS = ("blocks", "expert_blocks")
 
@@ -27,8 +29,11 @@ def unstack_blocks(params: Params, declared: Params, kernels: Kernels) -> Params
         for name, value in stacked.items():
             if isinstance(value, dict):
                 block[name] = one_block(value, declared[name], index)
+            elif isinstance(value, Quantized):
+                block[name] = value[index]
             elif name == "kernel" and isinstance(declared[name], Parameter):
-                block[TRANSPOSED_KERNEL] = value[index].T.astype(kernels.dtype)
+                dtype = min(kernels.dtype, value.dtype, key=lambda dtype: dtype.itemsize)
+                block[TRANSPOSED_KERNEL] = value[index].T.astype(dtype)
             else:
                 block[name] = value[index]
         return block
@@ -41,6 +46,21 @@ def unstack_blocks(params: Params, declared: Params, kernels: Kernels) -> Params
     ]
     others = {name: value for name, value in params.items() if name not in _STACKS}
     return others | {f"block_{index}": block for index, block in enumerate(blocks)}
+
+
+def unstack_and_free(params: Params, declared: Params, kernels: Kernels) -> Params:
+    """As `unstack_blocks`, but it frees each stack before it copies the next."""
+    unstack = jax.jit(functools.partial(unstack_blocks, declared=declared, kernels=kernels))
+    flat, first_block = flatten_dict(params), 0
+    for stack in (stack for stack in _STACKS if stack in params):
+        for path in sorted(flatten_dict({stack: params[stack]}), key=lambda p: -flat[p].size):
+            blocks = jax.block_until_ready(unstack(unflatten_dict({path: flat[path]})))
+            for (block, *rest), value in flatten_dict(blocks).items():
+                flat[f"block_{first_block + int(block.removeprefix('block_'))}", *rest] = value
+            for array in jax.tree.leaves(flat.pop(path)):
+                array.delete()
+        first_block += len(blocks)
+    return unflatten_dict(flat)
 
 
 def empty_kv_caches(

@@ -224,5 +224,9 @@ class GPT(Transformer, LanguageModel):
         return decoding.unstack_blocks(params, self.declared_params(), self.kernels)
 
     @nn.nowrap
+    def only_for_decoding(self, params: Params) -> Params:
+        return decoding.unstack_and_free(params, self.declared_params(), self.kernels)
+
+    @nn.nowrap
     def init_cache(self, params: Params, sources: Any, batch: int, capacity: int) -> Cache:
         return decoding.empty_kv_caches(self.config, self.kernels, batch, capacity), None

@@ -112,6 +112,20 @@ def _run(folder: files.Path, found: Findings) -> None:
         _checkpoint(checkpoint, found)
         if has_live_owner(folder) and not files.exists(checkpoint / checkpoints.RECORD):
             del found.faults[before:]  # Its trainer has pruned it meanwhile.
+    if files.exists(checkpoints.base_folder(folder) / checkpoints.RECORD):
+        _checkpoint(checkpoints.base_folder(folder), found)
+    if files.exists(folder / checkpoints.BASE / checkpoints.SCORES_FILE):
+        with found.noting_faults():
+            _sealed(
+                folder / checkpoints.BASE,
+                checkpoints.SCORES_FILE,
+                checkpoints.FORMAT_VERSION,
+                found,
+            )
+    if not found.faults:
+        with found.noting_faults():
+            for base in {each.base for each in checkpoints.list_checkpoints(folder)} - {""}:
+                checkpoints.require_base(folder, base)
     _, damaged = parse_metrics(folder / METRICS_FILE)
     found.faults += [f"{folder / METRICS_FILE}, line {number} is damaged." for number in damaged]
     for name in files.visible_names(folder):

@@ -113,7 +113,7 @@ def _loss_and_gradients(
     loss, hidden_grad, matrix_grad = _over_devices(
         hidden, matrix, targets, weights, output, logit_dtype
     )
-    return loss, (hidden_grad, matrix_grad)
+    return loss, (hidden_grad, matrix_grad.astype(matrix.dtype))
 
 
 def _over_devices(

@@ -12,4 +12,4 @@ def look_up(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
     results. That moves far less than the matrix, whose gradient then needs no reduction.
     """
     vectors = constrain(embedding[constrain(tokens, "replica", None)], "replica", None, "width")
-    return constrain(vectors, "batch", None, None)
+    return constrain(vectors, "batch", None, None).astype("float32")

@@ -24,6 +24,7 @@ class Kernels:
     remat: str = "none"
     scan_layers: bool = True
     loss_chunk: int = 4096
+    frozen: str = "float32"
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -53,6 +54,9 @@ class Kernels:
         is_scanned = self.platform == "tpu" and remat != "none"
         if performance.layers != "auto":
             is_scanned = performance.layers == "scanned"
+        if self.frozen != "float32":
+            # Weights are then expanded a layer at a time, and again for the backward pass.
+            is_scanned, remat = performance.layers != "unrolled", remat.replace("none", "light")
         loss_chunk = performance.loss_chunk or self.loss_chunk
         return replace(self, remat=remat, scan_layers=is_scanned, loss_chunk=loss_chunk)
 
@@ -60,8 +64,9 @@ class Kernels:
         reason = f" ({self.why_plain})" if self.why_plain else ""
         if self.attention == "splash":
             reason = f" (plain for sequences under {SPLASH_UNIT} tokens)"
+        frozen = "" if self.frozen == "float32" else f"frozen weights in {self.frozen}, "
         return (
-            f"{self.precision} matmuls, {self.attention} attention{reason}, "
+            f"{self.precision} matmuls, {frozen}{self.attention} attention{reason}, "
             f"{'scanned' if self.scan_layers else 'unrolled'} layers, remat {self.remat}, "
             f"loss in chunks of {self.loss_chunk:,} tokens"
         )
@@ -85,6 +90,7 @@ def choose_kernels(config: Config, device: Any) -> Kernels:
         precision=precision,
         attention="plain" if obstacle else attention,
         why_plain=obstacle,
+        frozen=config.precision.frozen,
     )
     return kernels.with_performance(config.performance)
 

@@ -10,6 +10,7 @@ from seqjax.config.schema import Config
 from seqjax.errors import UserError
 from seqjax.storage import run_folder
 from seqjax.storage.checkpoints import (
+    BASE,
     RECORD,
     Checkpoint,
     best_of,
@@ -69,7 +70,7 @@ def require_fitting(source: Checkpoint, config: Config) -> None:
 def copy_trunk(source: Checkpoint, folder: files.Path) -> None:
     trunk = source.run
     console.say(f"branching from {source.folder}")
-    for name in ("tokenizer", CONFIG_FILE, run_folder.ORIGIN, "data", "valid"):
+    for name in ("tokenizer", CONFIG_FILE, run_folder.ORIGIN, "data", "valid", BASE):
         files.copy(trunk / name, folder / name)
     lines = read_metrics(trunk / METRICS_FILE)
     write_metrics(folder / METRICS_FILE, [line for line in lines if line["step"] <= source.step])

@@ -13,19 +13,24 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from seqjax import checksums, files, outages
 from seqjax.errors import SeqjaxError, UserError
+from seqjax.layers import lora
 from seqjax.parallel import hosts
 from seqjax.storage.checkpoints import (
     RECORD,
     Checkpoint,
     Progress,
     Unreadable,
+    base_folder,
     best_of,
     best_or_latest,
     checkpoint_folders,
     list_checkpoints,
+    read_checkpoint,
+    require_base,
 )
 from seqjax.storage.tensors import first_non_finite
 
@@ -37,6 +42,15 @@ def restore(checkpoint: Checkpoint, abstract: dict[str, Any]) -> dict[str, Any]:
 
     The mesh may be any. If one host finds damage, all of them raise the same Unreadable.
     """
+    if not checkpoint.base:
+        return _restore_own(checkpoint, abstract)
+    base = require_base(checkpoint.run, checkpoint.base)
+    parts = _restore_own(checkpoint, abstract | {"params": lora.trained_part(abstract["params"])})
+    frozen = _restore_own(base, {"params": abstract["params"]})["params"]
+    return parts | {"params": unflatten_dict(flatten_dict(frozen) | flatten_dict(parts["params"]))}
+
+
+def _restore_own(checkpoint: Checkpoint, abstract: dict[str, Any]) -> dict[str, Any]:
     if checkpoint.checksums is None:
         checksums.report_unchecked(checkpoint.folder)
     if damage := _on_any_host(outages.retrying(lambda: _damage(checkpoint, tuple(abstract)))):
@@ -101,6 +115,7 @@ class CheckpointWriter:
         self.latest_step = self._kept[-1].step if self._kept else 0
         self.seconds: float | None = None
         """How long the last save took, from its start until it was whole."""
+        self._base = ""
         self._token = hosts.on_leader(lambda: secrets.token_hex(4))
         with self._reporting_failure():
             hosts.on_leader(self._clear_drafts)
@@ -112,6 +127,34 @@ class CheckpointWriter:
         self._held.callback(self._saver.close)
         self._held.callback(self._finisher.shutdown)
 
+    def keep_base(self, params: Any) -> None:
+        """Stores the weights once for the run. Checkpoints then leave out what LoRA freezes."""
+        folder = base_folder(self._run)
+
+        def clear() -> bool:
+            if is_missing := not (self._kept and read_checkpoint(folder)):
+                self._check_owner()
+                files.remove(folder.parent)
+                files.make_folder(folder.parent)
+            return is_missing
+
+        def make_whole() -> None:
+            found = outages.retrying(lambda: checksums.of_folder(folder))
+            for name in () if files.is_remote(folder) else found:
+                files.sync(folder / name)
+            self._check_owner()
+            Checkpoint(folder, Progress(0, 0), self._tokenizer, found).write_record()
+
+        with self._reporting_failure():
+            if hosts.on_leader(clear):
+                self._saver.save(folder, ocp.args.Composite(params=ocp.args.StandardSave(params)))
+                self._saver.wait_until_finished()
+                hosts.on_leader(make_whole)
+        if lora.has_adapters(params):
+            self._base = hosts.on_leader(
+                lambda: files.fingerprint(require_base(self._run).checksums)
+            )
+
     def save(self, progress: Progress, params: Any, opt_state: Any) -> None:
         self.wait()
         started, name = time.monotonic(), str(progress.step)
@@ -119,6 +162,7 @@ class CheckpointWriter:
         # An object store cannot rename, so there only the record says that it is whole.
         is_renamed = not files.is_remote(self._root)
         draft = self._root / (f"{name}.{self._token}.{_DRAFT}" if is_renamed else name)
+        params = lora.trained_part(params) if self._base else params
         parts = ocp.args.Composite(
             params=ocp.args.StandardSave(params), optimizer=ocp.args.StandardSave(opt_state)
         )
@@ -170,7 +214,8 @@ class CheckpointWriter:
 
     def _make_whole(self, draft: files.Path, progress: Progress) -> None:
         found = outages.retrying(lambda: checksums.of_folder(draft))
-        checkpoint, place = Checkpoint(draft, progress, self._tokenizer, found), str(progress.step)
+        checkpoint = Checkpoint(draft, progress, self._tokenizer, found, self._base)
+        place = str(progress.step)
         self._check_owner()
         checkpoint.write_record()
         if draft.name != place:

@@ -13,6 +13,13 @@ from seqjax.storage.run_folder import run_of
 FORMAT_VERSION = 2
 RECORD = "meta/metadata"
 """It is written last, so a checkpoint that has it is whole."""
+BASE = "base"
+"""A run's folder for what it keeps of its start, if it has LoRA or a reference model.
+
+Its "weights" are stored as a checkpoint is, without an optimizer state.
+"""
+SCORES_FILE = "scores.json"
+"""In BASE, it lists the files with the reference model's scores."""
 
 
 class Unreadable(UserError):
@@ -46,6 +53,8 @@ class Checkpoint(NamedTuple):
     """The fingerprint of the tokenizer that it was trained with."""
     checksums: checksums.Checksums | None
     """None in format version 1."""
+    base: str = ""
+    """If it holds only what LoRA trains, the fingerprint of the base that has the rest."""
 
     @property
     def step(self) -> int:
@@ -61,6 +70,7 @@ class Checkpoint(NamedTuple):
         header = {"format_version": FORMAT_VERSION, "tokenizer": self.tokenizer}
         if not files.is_remote(self.folder):
             files.make_folder((self.folder / RECORD).parent)
+        header |= {"base": self.base} if self.base else {}
         checksums.write_sealed(self.folder / RECORD, header | fields | {"files": self.checksums})
 
 
@@ -76,7 +86,9 @@ def read_checkpoint(folder: files.Path) -> Checkpoint | None:
             record.get("seconds", 0.0),
             record.get("unlogged"),
         )
-        checkpoint = Checkpoint(folder, progress, record["tokenizer"], record.get("files"))
+        checkpoint = Checkpoint(
+            folder, progress, record["tokenizer"], record.get("files"), record.get("base", "")
+        )
     except UserError as error:
         if not files.exists(folder / RECORD):
             return None
@@ -88,6 +100,21 @@ def read_checkpoint(folder: files.Path) -> Checkpoint | None:
     if is_marked_by_orbax and not files.exists(folder / "commit_success.txt"):
         return None
     return checkpoint
+
+
+def base_folder(run: files.Path) -> files.Path:
+    return run / BASE / "weights"
+
+
+def require_base(run: files.Path, fingerprint: str = "") -> Checkpoint:
+    base = read_checkpoint(base_folder(run))
+    if not base or fingerprint not in ("", files.fingerprint(base.checksums)):
+        raise UserError(
+            f"{base_folder(run)} {'belongs to another run' if base else 'is missing'}. It holds "
+            "the weights that the run started from, which its checkpoints need.\n"
+            "Restore it from a copy."
+        )
+    return base
 
 
 def checkpoint_folders(run: files.Path) -> list[files.Path]:

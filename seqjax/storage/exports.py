@@ -12,8 +12,8 @@ from flax.traverse_util import flatten_dict
 
 from seqjax import checksums, console, files
 from seqjax.errors import UserError
-from seqjax.storage.huggingface import exporting
-from seqjax.storage.huggingface.matching import choose_family
+from seqjax.storage.huggingface import exporting, peft
+from seqjax.storage.huggingface.matching import as_exported, choose_family
 from seqjax.storage.run_folder import (
     CHECKSUMS_FILE,
     EXPORT_FILE,
@@ -22,10 +22,12 @@ from seqjax.storage.run_folder import (
     check_plugins,
     read_marker,
 )
+from seqjax.storage.stored_model import Adapted, StoredModel
 from seqjax.storage.tensors import WEIGHTS_FILE, LazyTensor, TensorFiles, onto_mesh, write_tensors
 from seqjax.tasks.frozen import without_frozen
 
 _DRAFT = ".unfinished-"
+_REFERENCE_FILE = f"reference/{WEIGHTS_FILE}"
 
 
 def write_export(
@@ -34,32 +36,52 @@ def write_export(
     out: files.Path,
     hugging_face: bool,
     dtype: str = "float32",
+    read_reference: Callable[[], Any] | None = None,
 ) -> None:
     """The export is written to a temporary folder first, so that `out` never holds half a model."""
     files.require_empty(out)
-    match = choose_family(description) if hugging_face else None
+    match = choose_family(description := as_exported(description)) if hugging_face else None
     # transformers expects the "format" key, and reads "pt" as its own layout.
     header = {"format": "pt" if match else "np", "tokenizer": description.tokenizer.fingerprint}
-    with _draft_of(out) as draft:
+    with draft_of(out) as draft:
         if match:
             head = exporting.write_description(match, description, dtype, draft)
             params = flatten_dict(without_frozen(read_params()), sep=".")
             tensors = exporting.their_tensors(match, head, description, params)
             write_tensors(draft / WEIGHTS_FILE, tensors, dtype, header)
-            record = {"format_version": FORMAT_VERSION, "files": checksums.of_folder(draft)}
-            checksums.write_sealed(draft / CHECKSUMS_FILE, record)
+            write_checksums(draft)
         else:
-            tensors = {
-                name: LazyTensor(array.shape, functools.partial(np.asarray, array))
-                for name, array in flatten_dict(read_params(), sep=".").items()
-            }
-            write_tensors(draft / WEIGHTS_FILE, tensors, dtype, header)
-            description.write(draft, EXPORT_FILE, WEIGHTS_FILE)
+            readers = {_REFERENCE_FILE: read_reference} if read_reference else {}
+            for name, read in (readers := readers | {WEIGHTS_FILE: read_params}).items():
+                files.make_folder((draft / name).parent)
+                write_tensors(draft / name, _lazy(read()), dtype, header)
+            description.write(draft, EXPORT_FILE, *readers)
         files.move_contents(draft, out, last="config.json" if match else EXPORT_FILE)
 
 
+def write_adapter(adapted: Adapted, params: Any, out: files.Path, dtype: str) -> None:
+    files.require_empty(out)
+    description = as_exported(adapted.description)
+    with draft_of(out) as draft:
+        peft.write_adapter(description, adapted.base_model, params, dtype, draft)
+        write_checksums(draft, facts=description.metadata)
+        files.move_contents(draft, out, last=peft.CONFIG_FILE)
+
+
+def write_checksums(folder: files.Path, **extra: Any) -> None:
+    record = {"format_version": FORMAT_VERSION, "files": checksums.of_folder(folder)}
+    checksums.write_sealed(folder / CHECKSUMS_FILE, record | extra)
+
+
+def _lazy(params: Any) -> dict[str, LazyTensor]:
+    return {
+        name: LazyTensor(array.shape, functools.partial(np.asarray, array))
+        for name, array in flatten_dict(params, sep=".").items()
+    }
+
+
 @contextlib.contextmanager
-def _draft_of(out: files.Path) -> Iterator[files.Path]:
+def draft_of(out: files.Path) -> Iterator[files.Path]:
     """A local folder, on the disk of `out` if it has one."""
     files.make_folder(out)
     beside = tempfile.gettempdir() if files.is_remote(out) else os.fspath(out)
@@ -71,22 +93,28 @@ def _draft_of(out: files.Path) -> Iterator[files.Path]:
             yield files.Path(scratch)
 
 
-def open_export(folder: files.Path) -> tuple[Description, Callable[[Any], Any]]:
+def open_export(folder: files.Path, origin: str) -> StoredModel:
     check_plugins(folder, EXPORT_FILE)
-    description, tensors = Description.read(folder, EXPORT_FILE), TensorFiles(folder)
-    if tensors.metadata.get("tokenizer") not in (None, description.tokenizer.fingerprint):
+    description = Description.read(folder, EXPORT_FILE)
+    if TensorFiles(folder).metadata.get("tokenizer") not in (
+        None,
+        description.tokenizer.fingerprint,
+    ):
         raise UserError(f"the weights in {folder} are those of a model with another tokenizer.")
+    expected = read_marker(folder / EXPORT_FILE).get("files", {})
 
-    def read_params(abstract: Any) -> Any:
-        if expected := read_marker(folder / EXPORT_FILE).get("files"):
-            checksums.require_intact(folder, checksums.among(expected, [WEIGHTS_FILE]))
+    def read(file: str, abstract: Any) -> Any:
+        if expected:
+            checksums.require_intact(folder, checksums.among(expected, [file]))
         else:
             checksums.report_unchecked(folder)
+        tensors = TensorFiles((folder / file).parent)
         for name, leaf in flatten_dict(abstract, sep=".").items():
             tensors.check(name, leaf.shape)
         return onto_mesh(abstract, tensors.read)
 
-    return description, read_params
+    reference = functools.partial(read, _REFERENCE_FILE) if _REFERENCE_FILE in expected else None
+    return StoredModel(description, functools.partial(read, WEIGHTS_FILE), origin, reference)
 
 
 def check_hugging_face_export(folder: files.Path) -> None:
@@ -99,9 +127,7 @@ def check_hugging_face_export(folder: files.Path) -> None:
         return
     expected, sizes = read_marker(folder / CHECKSUMS_FILE)["files"], files.sizes(folder)
     for fault in checksums.faults(folder, expected):
-        if (
-            fault.path == folder / WEIGHTS_FILE
-            and sizes.get(WEIGHTS_FILE) == expected[WEIGHTS_FILE][0]
-        ):
+        name = os.path.basename(fault.path)
+        if name in (WEIGHTS_FILE, peft.WEIGHTS_FILE) and sizes.get(name) == expected[name][0]:
             raise UserError(f"{fault}\nIf you changed it on purpose, remove {CHECKSUMS_FILE}.")
         console.notice(f"{fault.path} has changed since it was exported.")

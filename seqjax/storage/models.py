@@ -1,20 +1,20 @@
 """Opening a MODEL argument: a run, one of its checkpoints, an export, or a Hugging Face model."""
 
-import dataclasses
+import functools
 import operator
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 from seqjax import console, files
-from seqjax.config import values
 from seqjax.config.registry import TASKS
 from seqjax.errors import UserError
-from seqjax.layers import lora
-from seqjax.ops.kernels import Kernels
-from seqjax.parallel.mesh import with_shardings
+from seqjax.layers.narrow import is_narrow
+from seqjax.ops.quantization import Quantized
 from seqjax.storage import passes
 from seqjax.storage.checkpointing import restore
 from seqjax.storage.checkpoints import (
@@ -22,9 +22,10 @@ from seqjax.storage.checkpoints import (
     best_or_latest,
     list_checkpoints,
     named_checkpoint,
+    require_base,
 )
 from seqjax.storage.exports import check_hugging_face_export, open_export
-from seqjax.storage.huggingface import importing
+from seqjax.storage.huggingface import importing, peft
 from seqjax.storage.huggingface.configs import read_config as read_their_config
 from seqjax.storage.run_folder import (
     EXPORT_FILE,
@@ -32,18 +33,12 @@ from seqjax.storage.run_folder import (
     Description,
     check_plugins,
     read_config,
+    read_marker,
     run_of,
 )
-from seqjax.storage.tensors import INDEX_FILE
+from seqjax.storage.stored_model import Adapted, StoredModel, merged, merging, own_abstract
+from seqjax.storage.tensors import INDEX_FILE, onto_mesh
 from seqjax.tokenizers import hub
-
-
-class StoredModel(NamedTuple):
-    description: Description
-    read_params: Callable[[Any], Any]
-    """From ShapeDtypeStructs with shardings to the arrays."""
-    origin: str
-    """Where the weights are, for the user."""
 
 
 def open_model(spec: files.PathLike) -> StoredModel:
@@ -55,7 +50,7 @@ def open_model(spec: files.PathLike) -> StoredModel:
             raise UserError(
                 f"{name} does not exist, and is no hub id (owner/name). Check the path."
             )
-        folder = _download(name, "model*.safetensors", INDEX_FILE)
+        folder = _download(name, "model*.safetensors", INDEX_FILE, peft.WEIGHTS_FILE)
     if folder.is_dir():
         if (folder / passes.ONLINE_FILE).exists():
             if not (last := passes.last_trained(passes.read_passes(folder))):
@@ -66,7 +61,10 @@ def open_model(spec: files.PathLike) -> StoredModel:
                 raise UserError(f"{folder} has no checkpoint yet. Let its training reach one.")
             return open_checkpoint(best_or_latest(checkpoints))
         if (folder / EXPORT_FILE).exists():
-            return StoredModel(*open_export(folder), name)
+            return open_export(folder, name)
+        if (folder / peft.CONFIG_FILE).exists():
+            check_hugging_face_export(folder)
+            return peft.open_adapter(folder, name, open_model)
         if (folder / "config.json").exists():
             check_hugging_face_export(folder)
             return StoredModel(*importing.open_folder(folder), name)
@@ -77,12 +75,16 @@ def describe_model(spec: str) -> Description:
     """Like `open_model`, but it downloads no weights."""
     if files.exists(files.resolve(spec)) or not hub.is_hub_id(spec):
         return open_model(spec).description
-    return importing.describe_folder(_download(spec))
+    if ((folder := _download(spec)) / peft.CONFIG_FILE).exists():
+        return open_model(spec).description
+    return importing.describe_folder(folder)
 
 
 def _download(hub_id: str, *weights: str) -> files.Path:
     # The config comes first, so that nothing more is fetched for a model that would be refused.
-    read_their_config(hub.download(hub_id, ["config.json"]) / "config.json")
+    folder = hub.download(hub_id, ["config.json", peft.CONFIG_FILE])
+    if not (folder / peft.CONFIG_FILE).exists():
+        read_their_config(folder / "config.json")
     return hub.download(hub_id, [*importing.DESCRIBING_FILES, *weights])
 
 
@@ -102,32 +104,46 @@ def open_average(spec: files.PathLike, count: int) -> StoredModel:
         console.notice(f"the run keeps its last {keep}, so the mean takes in older ones too.")
 
     def read_params(abstract: Any) -> Any:
+        if is_narrow(abstract):
+            raise UserError("checkpoints are averaged in float32. Export their mean, and use that.")
         total = models[0].read_params(abstract)
         for model in models[1:]:
             total = jax.tree.map(operator.add, total, model.read_params(abstract))
         return jax.tree.map(lambda x: x / count, total)
 
     steps = ", ".join(str(checkpoint.step) for checkpoint in kept[-count:])
-    return StoredModel(
-        models[-1].description, read_params, f"the mean of steps {steps} of {folder}"
-    )
+    origin = f"the mean of steps {steps} of {folder}"
+    return models[-1]._replace(read_params=read_params, origin=origin, adapted=None)
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> StoredModel:
-    """LoRA adapters are merged on the way, so what comes back is always a plain model."""
     check_plugins(checkpoint.run, RUN_FILE)
     run = Description.read(checkpoint.run, RUN_FILE)
     if checkpoint.tokenizer != run.tokenizer.fingerprint:
         raise UserError(f"{checkpoint.folder} was saved by a run with another tokenizer.")
-    model = run.config.model
+    read_params = merging(run, functools.partial(_restore_params, run, lambda: checkpoint))
+    model = StoredModel(merged(run), read_params, str(checkpoint.folder))
+    if TASKS[run.config.task].has_reference:
+        read_base = functools.partial(_restore_params, run, lambda: require_base(checkpoint.run))
+        model = model._replace(read_reference=merging(run, read_base))
+    if run.config.model.lora_rank:
+        record = read_marker(checkpoint.run / RUN_FILE)
+        base_model = record.get("base_model") or record["inputs"].get("--init", "")
+        model = model._replace(adapted=Adapted(run, base_model))
+    return model
 
-    def read_params(abstract: Any) -> Any:
-        if not model.lora_rank:
-            return restore(checkpoint, {"params": abstract})["params"]
-        task = TASKS[run.config.task](run.config, run.tokenizer.size, run.metadata, Kernels())
-        mesh = jax.tree.leaves(abstract)[0].sharding.mesh
-        adapted = restore(checkpoint, {"params": with_shardings(task.declared_params, mesh)})
-        return lora.merge(adapted["params"], model.lora_scale, abstract)
 
-    plain = dataclasses.replace(run, config=values.update(run.config, {"model.lora_rank": 0}))
-    return StoredModel(plain, read_params, str(checkpoint.folder))
+def _restore_params(run: Description, source: Callable[[], Checkpoint], abstract: Any) -> Any:
+    """Weights that are wanted in another precision are converted on the host."""
+    is_plain = run.config.precision.frozen == "float32" and not is_narrow(abstract)
+    own = abstract if is_plain else own_abstract(run, abstract)
+    if [x.dtype for x in jax.tree.leaves(own)] == [x.dtype for x in jax.tree.leaves(abstract)]:
+        return restore(source(), {"params": abstract})["params"]
+    on_host = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), own)
+    stored = flatten_dict(restore(source(), {"params": on_host})["params"], sep=".")
+
+    def read(name: str) -> np.ndarray:
+        weight = stored.pop(name)
+        return weight.expand(np) if isinstance(weight, Quantized) else weight
+
+    return onto_mesh(abstract, read)

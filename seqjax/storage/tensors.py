@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from seqjax import files
 from seqjax.errors import UserError
+from seqjax.ops.quantization import Quantized, expanded, quantize
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -25,7 +26,9 @@ _PIECE = 1 << 22  # The most elements that are converted or compared at once.
 class TensorFiles:
     """The tensors of a folder's model.safetensors, or of the shards that its index lists."""
 
-    def __init__(self, folder: files.Path, respell: Callable[[str], str] = str):
+    def __init__(
+        self, folder: files.Path, respell: Callable[[str], str] = str, file: str = WEIGHTS_FILE
+    ):
         """`respell` turns a stored name into the one that it is asked for by."""
         if files.is_remote(folder):
             raise UserError(
@@ -33,11 +36,11 @@ class TensorFiles:
                 f"gcloud storage cp --recursive {folder} ."
             )
         self.folder = folder
-        names = [WEIGHTS_FILE]
-        if not (folder / WEIGHTS_FILE).exists():
+        names = [file]
+        if not (folder / file).exists():
             if not (folder / INDEX_FILE).exists():
                 raise UserError(
-                    f"{folder} has no {WEIGHTS_FILE}. seqjax never loads pickled weights such as "
+                    f"{folder} has no {file}. seqjax never loads pickled weights such as "
                     "pytorch_model.bin; save the model again with a recent transformers."
                 )
             listed = files.read_json(folder / INDEX_FILE).get("weight_map", {}).values()
@@ -61,6 +64,9 @@ class TensorFiles:
                 )
         self._stored = {respell(name): name for name in self._headers}
         self.names = set(self._stored)
+
+    def shape(self, name: str) -> list[int]:
+        return self._headers[self._stored[name]][1]
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.names:
@@ -102,21 +108,27 @@ def onto_mesh(abstract: Any, read: Callable[[str], np.ndarray]) -> Any:
     The largest come first, so that their copies on the way take the room of those still to come.
     """
 
-    def place(name: str, leaf: Any) -> jax.Array:
+    def place(name: str, leaf: Any) -> Any:
         gc.collect(0)  # JAX lets go of the array that it copied last only in a collection.
-        whole = np.atleast_1d(read(name).astype(leaf.dtype, copy=False))
+        whole, is_quantized = np.atleast_1d(read(name)), isinstance(leaf, Quantized)
+        whole = whole if is_quantized else whole.astype(leaf.dtype, copy=False)
         if not all(np.isfinite(whole[rows]).all() for rows in _pieces(whole.shape)):
             raise UserError(
                 f"the weight {name} is not finite, so the model's run had diverged.\n"
                 "Use an earlier checkpoint of that run."
             )
-        part = whole.reshape(leaf.shape).__getitem__
-        return jax.make_array_from_callback(leaf.shape, leaf.sharding, part).block_until_ready()
+        parts = quantize(whole, leaf) if is_quantized else whole.reshape(leaf.shape)
+        return jax.tree.map(_on_devices, parts, leaf)
 
     leaves = flatten_dict(abstract, sep=".")
     by_size = sorted(leaves, key=lambda name: -leaves[name].size)
     params = {name: place(name, leaves[name]) for name in by_size}
     return unflatten_dict({name: params[name] for name in leaves}, sep=".")
+
+
+def _on_devices(array: np.ndarray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    placed = jax.make_array_from_callback(leaf.shape, leaf.sharding, array.__getitem__)
+    return placed.block_until_ready()
 
 
 class LazyTensor(NamedTuple):
@@ -156,4 +168,4 @@ def first_non_finite(params: Any) -> str | None:
 
 @jax.jit
 def _are_finite(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: jnp.isfinite(array).all() for name, array in arrays.items()}
+    return {name: jnp.isfinite(expanded(array)).all() for name, array in arrays.items()}

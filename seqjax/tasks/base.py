@@ -16,6 +16,7 @@ from seqjax.data.prepare.codec import Codec
 from seqjax.data.prepared import Split
 from seqjax.data.records import Metadata
 from seqjax.errors import UserError, suggest
+from seqjax.layers.narrow import held_on
 from seqjax.models.base import Params as Params
 from seqjax.ops.cross_entropy import Objective
 from seqjax.ops.kernels import Kernels
@@ -80,6 +81,12 @@ class Task(abc.ABC):
     family: ClassVar[str]
     """The kind of model. A run can start from the weights of any task of the same family."""
     scoring_options: ClassVar[tuple[str, ...]] = ()
+    sequences_per_row: ClassVar[int] = 1
+    """How many sequences the model reads for each row of a batch."""
+    has_reference: ClassVar[bool] = False
+    """Whether it compares the model with the one that the run started from. See `reference.py`."""
+    exported_as: ClassVar[str] = ""
+    """The task that transformers knows its model by, if that is not itself."""
 
     def __init__(self, config: Config, vocab_size: int, metadata: Metadata, kernels: Kernels):
         self.config = config
@@ -115,6 +122,14 @@ class Task(abc.ABC):
         """The shapes of the parameters and the frozen state, boxed with their logical axes."""
         declared = jax.eval_shape(lambda: self.init(jax.random.key(0)))
         return with_declared_frozen(declared, self.frozen_state)
+
+    def abstract_params(self, mesh: Any) -> Params:
+        """The shapes, types and shardings in which the parameters are held."""
+        return held_on(mesh, self.declared_params, self.config.precision.frozen)
+
+    def reference_scores(self, params: Params, batch: DeviceBatch) -> jax.Array:
+        """[batch, ...]: what a task that `has_reference` needs of the reference model."""
+        raise NotImplementedError
 
     def hidden_states(self, params: Params, inputs: DeviceBatch) -> jax.Array:
         """The last layer's hidden states.

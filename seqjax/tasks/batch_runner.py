@@ -31,6 +31,7 @@ def run_in_batches(
     mesh: Mesh,
     padded: Sequence[int] = (),
     shows_progress: bool = False,
+    most_sequences: int = 0,
 ) -> list[Any]:
     """Calls `run(numbers, length)` on batches of texts, and returns each text's result in order.
 
@@ -39,7 +40,9 @@ def run_in_batches(
     """
     results: list[Any] = [None] * len(lengths)
     shards = shard_count(mesh, "batch")
-    batches = list(_batches(lengths, padded or padded_lengths(longest), budget, shards))
+    batches = list(
+        _batches(lengths, padded or padded_lengths(longest), budget, shards, most_sequences)
+    )
 
     def collect(numbers: np.ndarray, on_device: Any) -> None:
         for number, row in zip(numbers, jax.device_get(on_device), strict=False):
@@ -62,7 +65,7 @@ def run_in_batches(
 
 
 def _batches(
-    lengths: np.ndarray, padded: Sequence[int], budget: int, shards: int
+    lengths: np.ndarray, padded: Sequence[int], budget: int, shards: int, most: int
 ) -> Iterator[tuple[np.ndarray, int, int]]:
     """Batches the texts, longest first.
 
@@ -73,6 +76,7 @@ def _batches(
         length = padded[min(bisect.bisect_left(padded, lengths[waiting[0]]), len(padded) - 1)]
         # A few texts get a small batch: 1, 8 or 64 sequences, and so on up to the budget.
         size = round_up(len(lengths), 1, max(1, budget // length), factor=8)
+        size = min(size, most or size)
         size += -size % shards
         yield waiting[:size], size, length
         waiting = waiting[size:]

@@ -98,13 +98,28 @@ def inherit_config(job: Job, start: Description) -> Config:
     if changed:
         console.notice(f"the architecture and the tokenizer are those of {job.init}.")
     inherited: dict[str, Any] = {key: theirs[key] for key in changed}
-    inherited |= _usual_settings(job, start)
+    inherited |= _usual_settings(job, start) | _continued_adapters(job, start)
     if "batch.length" not in job.chosen:
         # Keep the config's sequence length, if the model's context and batch.tokens allow it.
         context = inherited.get("model.context", job.config.model.context)
         length = min(job.config.sequence_length, context, job.config.batch.tokens)
         inherited["batch.length"] = 0 if length == context else length
     return values.update(job.config, inherited)
+
+
+def _continued_adapters(job: Job, start: Description) -> dict[str, Any]:
+    """Adapters cannot be merged into narrow weights, so there they go on training."""
+    if job.config.precision.frozen == "float32" or not start.config.model.lora_rank:
+        return {}
+    ours, theirs = values.as_flat(job.config), values.as_flat(start.config)
+    settings = {key: theirs[key] for key in ("model.lora_rank", "model.lora_alpha")}
+    for key, value in settings.items():
+        if key in job.chosen and ours[key] != value:
+            raise UserError(
+                f"with precision.frozen, the adapters of {job.init} go on training, so {key} stays "
+                f"{value}. For new ones, export that model and start from the export."
+            )
+    return settings
 
 
 def _usual_settings(job: Job, start: Description) -> dict[str, Any]:
@@ -142,9 +157,10 @@ def inherit_metadata(config: Config, ours: Metadata, start: Description) -> Meta
 
 def inherit_params(trainer: Trainer, init: str) -> dict[str, jax.Array]:
     """The parameters that the model of --init shares with this one, by dotted name."""
-    (start, read_params, origin), task = open_model(init), trainer.task
+    task, frozen = trainer.task, trainer.task.config.precision.frozen
+    start, read_params, origin, *_ = open_model(init).in_precision(frozen)
     hosts.agree_on_places({"starting weights": [origin]})
-    config = start.config
+    config = values.update(start.config, {"precision.frozen": frozen})
     if start.metadata.get("has_pooler") and task.config.model.pooling == "pooler":
         config = values.update(config, {"model.pooling": "pooler"})
     their_task = TASKS[config.task](config, start.tokenizer.size, start.metadata, task.kernels)

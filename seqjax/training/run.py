@@ -40,6 +40,7 @@ from seqjax.training.job import Job
 from seqjax.training.loop import run_steps, validate_saved
 from seqjax.training.optimization.parameter_groups import trainable
 from seqjax.training.profiling import profiling
+from seqjax.training.reference import supply_reference_scores
 from seqjax.training.reporting import BAR_LENGTH, Reporter
 from seqjax.training.setup import establish
 from seqjax.training.sizing.fitting import Hardware, fitted, hardware_of, is_open
@@ -182,6 +183,14 @@ def _train(job: Job, mesh: Mesh, hardware: Hardware, owner: Owner | None) -> Non
             owner.check if owner else lambda: None,
         )
         stack.callback(writer.close)
+        with hosts.failing_together(), trainer.explaining_memory():
+            if config.model.lora_rank or task.has_reference:
+                writer.keep_base(state.params)
+            if task.has_reference:
+                first_params = None if latest else state.params
+                supply_reference_scores(
+                    trainer, datasets, job.folder, length.most_steps, first_params
+                )
         if not latest:
             start = start._replace(seconds=time.monotonic() - job.started)
         show = stack.enter_context(console.progress("training", BAR_LENGTH, plain_lines=False))

@@ -27,6 +27,7 @@ from seqjax.storage import branches, run_folder
 from seqjax.storage.checkpoints import list_checkpoints, pass_over_damaged_records
 from seqjax.storage.models import open_model
 from seqjax.storage.run_folder import RUN_FILE, Description
+from seqjax.storage.stored_model import StoredModel
 from seqjax.tasks.special_tokens import check_special_tokens, encoder_texts, stored_texts
 from seqjax.tokenizers.base import Tokenizer
 from seqjax.tokenizers.loading import TRAINED_KINDS, open_tokenizer, stored_tokenizer
@@ -36,7 +37,7 @@ from seqjax.training.datasets import Datasets
 from seqjax.training.inheriting import inherit_config, inherit_metadata
 from seqjax.training.job import Job
 
-_LASTING_FIELDS = ("id", "state", "cause", "steps", "best_by", "branch", "schedule")
+_LASTING_FIELDS = ("id", "state", "cause", "steps", "best_by", "branch", "schedule", "base_model")
 # These also apply to raw --valid files.
 _READING = ("encoding", "columns", "source_lang", "target_lang")
 
@@ -96,9 +97,15 @@ def establish(job: Job) -> Datasets:
         for role, paths in folders.items()
     }
     fields = {name: record[name] for name in _LASTING_FIELDS if resuming and name in record}
+    if not resuming and start and start.config.model.lora_rank:  # Its adapters go on training.
+        fields["base_model"] = getattr(_starting(job).adapted, "base_model", "")
     description = Description(config, tokenizer, metadata, start.companions if start else {})
     description.write(folder, RUN_FILE, **fields, inputs=inputs, folders=places)
     return datasets
+
+
+def _starting(job: Job) -> StoredModel:
+    return open_model(job.init or "").in_precision(job.config.precision.frozen)
 
 
 def with_stored_data(job: Job, run: files.Path) -> Job:
@@ -117,7 +124,7 @@ def settled_config(job: Job, resumed: files.Path | None) -> tuple[Config, Descri
     if resumed:
         job = with_stored_data(job, resumed)
     if job.init:
-        start = Description.read(resumed, RUN_FILE) if resumed else open_model(job.init).description
+        start = Description.read(resumed, RUN_FILE) if resumed else _starting(job).description
         config = inherit_config(job, start)
         has_own_prefix = config.data.source_prefix or "data.source_prefix" in job.chosen
         if not (has_own_prefix or open_if_prepared(job.data)):

@@ -13,9 +13,12 @@ from jax.sharding import Mesh
 from seqjax.config.schema import Config
 from seqjax.config.validation import divisors
 from seqjax.errors import UserError
-from seqjax.parallel.mesh import replicated, shardings, with_shardings
+from seqjax.layers.narrow import is_narrow
+from seqjax.ops.quantization import Quantized
+from seqjax.parallel.mesh import replicated, shardings
 from seqjax.storage.checkpointing import restore
 from seqjax.storage.checkpoints import Checkpoint
+from seqjax.storage.tensors import onto_mesh
 from seqjax.tasks.base import Params, Task
 from seqjax.tasks.frozen import FROZEN, without_frozen
 from seqjax.training.optimization.parameter_groups import trainable
@@ -27,7 +30,7 @@ class State(NamedTuple):
 
 
 def count(params: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(params))
+    return sum(x.size for x in jax.tree.leaves(params, lambda x: isinstance(x, Quantized)))
 
 
 def check_heads_divide(config: Config, mesh: Mesh) -> None:
@@ -42,7 +45,7 @@ def check_heads_divide(config: Config, mesh: Mesh) -> None:
 def abstract_params(task: Task, mesh: Mesh) -> Params:
     """The parameters' shapes and shardings. Nothing is computed."""
     check_heads_divide(task.config, mesh)
-    return with_shardings(task.declared_params, mesh)
+    return task.abstract_params(mesh)
 
 
 def abstract_state(task: Task, optimizer: optax.GradientTransformation, mesh: Mesh) -> State:
@@ -81,7 +84,15 @@ def new_params(
         return {name: every[name] for name in fresh}
 
     made = {}
-    if fresh:
+    if is_narrow(fresh):  # As in a benchmark, which has no model to start from.
+        whole = replicated(jax.tree.leaves(fresh)[0].sharding.mesh)
+
+        def draw(name: str) -> np.ndarray:
+            one = jax.jit(lambda seed: init(seed)[name], out_shardings=whole)
+            return np.asarray(one(np.uint32(task.config.seed)))
+
+        made = flatten_dict(onto_mesh(fresh, draw), sep=".")
+    elif fresh:
         made = jax.jit(init, out_shardings=shardings(fresh))(np.uint32(task.config.seed))
     params = unflatten_dict(inherited | made, sep=".")
     if FROZEN in abstract:

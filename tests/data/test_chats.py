@@ -1,5 +1,6 @@
 import json
 
+import jax
 import jinja2
 import numpy as np
 import pyarrow
@@ -9,6 +10,8 @@ import pytest
 import seqjax
 from seqjax.data.prepared import Prepared
 from seqjax.errors import UserError
+from seqjax.evaluation.harness_requests import HarnessRequests
+from seqjax.tasks.lm import likelihood
 from seqjax.tasks.lm.batches import sequences
 from seqjax.tasks.lm.review import marked
 from seqjax.tokenizers.chat import Chat, ChatFormat
@@ -297,3 +300,24 @@ def test_a_base_model_learns_to_stop_where_its_template_closes_a_turn(cli, tmp_p
     assert cli("export", run, "--out", tmp_path / "hf", "--format", "hf")[0] == 0
     ends = json.loads((tmp_path / "hf/generation_config.json").read_text())["eos_token_id"]
     assert [*map(open_tokenizer(str(tokenizer)).spell, ends)] == ["<|endoftext|>", "<|close|>"]
+
+
+def test_the_harness_s_chats_have_the_template_s_ids_and_its_batch_size(tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "a.jsonl", [CHATS["plain"]])
+    settings = {"data.tokenizer": str(write_chat_tokenizer(tmp_path, GEMMA3)), "model.context": 64}
+    run = seqjax.train(
+        TINY | settings | {"train.steps": 1}, data=data, valid=data, out=tmp_path / "run"
+    )
+    requests, sizes, scores = HarnessRequests(run, {}, batch_size=2), [], likelihood._scores
+    monkeypatch.setattr(
+        likelihood, "_scores", lambda *a: sizes.append(len(a[2]["inputs"])) or scores(*a)
+    )
+    assert requests.apply_chat_template(turns("Open?", "Ye"), False).endswith("model\nYe")
+    prompt = requests.apply_chat_template(turns("Open?"), True)
+    found = requests.loglikelihood([(prompt.rstrip(), "\nYes.<|close|>")] * 5)
+    assert sizes == [2, 2, 2]
+    model, ids = seqjax.load(run), stored(tmp_path / "run/data")[0][0][:-1]
+    expected = jax.nn.log_softmax(model.logits([ids])[0])[
+        np.arange(len(ids) - 1), np.array(ids[1:])
+    ]
+    assert found[0][0] == pytest.approx(float(expected[-5:].sum()), abs=1e-3)

@@ -63,6 +63,18 @@ def test_every_task_compiles_with_cudnn_attention(name, machine):
     assert attention_calls(compile_step(task, mesh)) >= 2 * 2  # Both ways, in each micro-batch.
 
 
+@pytest.mark.parametrize(("frozen", "card"), [("bfloat16", 24e9), ("int4", 12e9)])
+def test_lora_on_a_7b_model_fits_a_consumer_card(frozen, card):
+    sizes = {"layers": 32, "width": 4096, "heads": 32, "kv_heads": 8, "mlp_width": 14336}
+    settings = {"model": sizes | {"context": 2048, "qk_norm": False}}
+    settings |= {"precision.frozen": frozen, "performance.remat": "full"}
+    config = load_config("finetune-lora", MODERN | values.flatten(settings))
+    plan = make_plan(Workload(config, 32768, {}), parse_machine("h100"))
+    assert plan["parameters"] > 7.2e9 and plan["compiler"]["cudnn_attention"]
+    print(f"{frozen}: {plan['compiler']['total'] / 1e9:.1f} GB")
+    assert plan["compiler"]["total"] < 0.9 * card
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", ["lm", "speedrun", "seq2seq"])
 def test_decoding_compiles_into_loops_on_the_device(name, machine):

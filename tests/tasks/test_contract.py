@@ -32,6 +32,7 @@ CASES = {task: {"task": task} for task in TASKS} | {
     "seq2seq": {"task": "seq2seq", "batch.buckets": 2, "model.pointer": True}
     | {"loss.focal_gamma": 1, "optimizer.step_down": 0.5}
     | {"model.experts": 4, "model.experts_per_token": 2, "loss.balance": 0.01},
+    "dpo": {"task": "dpo"} | WORDS | {"batch.tokens": 192},
     "tag-text": {"task": "tag-text", "optimizer.rate_factors": "source_embeddings:0,output:2"},
     "retrieval": {"task": "retrieval", "loss.in_batch": 4, "batch.tokens": 48} | TOWERS,
     "lstm": {"task": "seq2seq", "model.encoder": "lstm", "model.decoder": "lstm"}

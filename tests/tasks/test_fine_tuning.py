@@ -225,9 +225,9 @@ def test_lora_trains_only_adapters_and_export_merges_them(cli, trained, pairs, t
     assert all(
         "lora" in name for name, x in arrays.items() if name.startswith("optimizer") and x.ndim
     )
-    start = seqjax.load(trained)._runtime.params
+    assert all("lora" in name for name in arrays if name.startswith("params"))
     np.testing.assert_array_equal(
-        arrays["params['blocks']['mlp']['up']['kernel']"], start["blocks"]["mlp"]["up"]["kernel"]
+        seqjax.load(run).params["token_table"], seqjax.load(trained).params["token_table"]
     )
 
     assert cli("export", run, "--out", tmp_path / "merged")[0] == 0

@@ -109,6 +109,10 @@ def as_json(chats: Sequence[Chat], where: str) -> str:
         raise UserError(f"{where}: a chat can hold only what JSON can. {error}.") from None
 
 
+def is_chat(record: Record) -> bool:
+    return "assistant" in record.names
+
+
 def chats_in(record: Record) -> list[Chat]:
     if record.details:
         return [Chat(*each) for each in json.loads(record.details)]

@@ -99,11 +99,15 @@ def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str]) -> Located:
     return Located(**roles)
 
 
+def are_aligned(paths: Sequence[str]) -> bool:
+    return bool(paths) and isinstance(paths[0], _Side)
+
+
 def read_rows(
     paths: Sequence[str], data: DataConfig, choices: Sequence[Columns], skipped: Skipped
 ) -> Iterator[Row]:
     """The rows of the files that `locate` found. Blank rows of a table are left out."""
-    if paths and isinstance(paths[0], _Side):
+    if are_aligned(paths):
         for source, target in zip(paths[::2], paths[1::2], strict=True):
             for where, *lines in parallel_text.read_aligned(source, target, data.encoding):
                 yield Row(where, ALIGNED, tuple(lines))

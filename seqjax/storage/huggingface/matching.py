@@ -43,6 +43,14 @@ class NoCounterpart(UserError):
         super().__init__(f"{cause}.{remedy}")
 
 
+def as_exported(description: Description) -> Description:
+    """The model under the task by which other programs know it."""
+    task = TASKS[description.config.task].exported_as or description.config.task
+    return dataclasses.replace(
+        description, config=dataclasses.replace(description.config, task=task)
+    )
+
+
 def choose_family(description: Description) -> Match:
     """The family that the model came from, or else the first that needs the fewest additions."""
     config, tokenizer = description.config, description.tokenizer
@@ -74,7 +82,7 @@ def choose_family(description: Description) -> Match:
 def export_obstacle(description: Description) -> str:
     """In one line, why transformers could not load the model, or "" if it could."""
     try:
-        choose_family(description)
+        choose_family(as_exported(description))
     except NoCounterpart as error:
         return error.briefly
     return ""

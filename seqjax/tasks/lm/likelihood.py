@@ -38,6 +38,8 @@ class Likelihood(NamedTuple):
 class LikelihoodScorer:
     def __init__(self, model: LanguageModel, mesh: Mesh, length: int, batch_tokens: int):
         self._model, self._mesh, self._length, self._budget = model, mesh, length, batch_tokens
+        self.most_sequences = 0
+        """If above 0, a further limit on a batch."""
 
     def __call__(
         self, params: Params, queries: Sequence[Query], all_at_once: bool = False
@@ -73,7 +75,14 @@ class LikelihoodScorer:
 
         padded = choose_bounds(lengths, self._budget, self._length, _SHAPES) if all_at_once else ()
         return run_in_batches(
-            run, lengths, self._budget, self._length, self._mesh, padded, shows_progress=all_at_once
+            run,
+            lengths,
+            self._budget,
+            self._length,
+            self._mesh,
+            padded,
+            all_at_once,
+            self.most_sequences,
         )
 
     def _windows(self, query: Query) -> list[tuple[np.ndarray, int]]:

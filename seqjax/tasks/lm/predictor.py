@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from seqjax import console
@@ -47,6 +48,12 @@ class Completer(Predictor):
     @functools.cached_property
     def generator(self) -> TextGenerator:
         return TextGenerator(self.stepper, self.tokenizer, self.config.batch.tokens)
+
+    def keep_only_for_generating(self) -> None:
+        """Frees the stacked blocks, which decoding would hold a second time. Scoring needs them."""
+        with jax.set_mesh(self.mesh):
+            self.params = self.model.only_for_decoding(self.params)
+        self.stepper.delete_unread(self.params)
 
     def decoding(self, usual: Decoding, options: Options) -> Decoding:
         return usual.with_model_defaults(self.metadata.get("generation", {})).with_options(options)

@@ -16,11 +16,11 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer, metadata: Metadata, context: int):
         self.tokenizer, self.context = tokenizer, context
         self._ending = metadata.get("prompt_ending", "")
-        self._template = metadata.get("chat_template") or tokenizer.chat_template
-        self._parses_specials = metadata.get("parses_specials", False)
+        self.template = metadata.get("chat_template") or tokenizer.chat_template
+        self.parses_specials = metadata.get("parses_specials", False)
         self.trained_on_chat = "chat_template" in metadata
         self.prefers_chat = self.trained_on_chat or bool(
-            self._template and not metadata.get("prompted")
+            self.template and not metadata.get("prompted")
         )
         """Whether an interactive session is a chat.
 
@@ -36,7 +36,7 @@ class Prompter:
     def bare_ids(self, text: str, where: str) -> list[int]:
         with located(where):
             text.encode()  # Half a surrogate pair would crash a tokenizer.
-            if self._parses_specials:
+            if self.parses_specials:
                 return self.tokenizer.encode_with_specials(text)
             return self.tokenizer.encode([text])[0].tolist()
 
@@ -44,7 +44,7 @@ class Prompter:
         """The prompt's token ids. Unlike `encode`, it does not check that they fit the context."""
         if isinstance(prompt, str):
             ids, prefix = self.bare_ids(prompt, where), list(self.tokenizer.prefix)
-            ids = ids if self._parses_specials and ids[: len(prefix)] == prefix else prefix + ids
+            ids = ids if self.parses_specials and ids[: len(prefix)] == prefix else prefix + ids
         else:
             with located(where):
                 as_json([prompt], where).encode()
@@ -72,6 +72,6 @@ class Prompter:
 
     @functools.cached_property
     def chat_format(self) -> ChatFormat:
-        if not self._template:
+        if not self.template:
             raise UserError("this model has no chat template, so it takes plain prompts only.")
-        return ChatFormat(self._template, self.tokenizer, self._parses_specials)
+        return ChatFormat(self.template, self.tokenizer, self.parses_specials)

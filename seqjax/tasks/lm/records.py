@@ -17,7 +17,7 @@ from seqjax import console
 from seqjax.config.schema import DataConfig
 from seqjax.data.prepare.codec import FileCodec
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
-from seqjax.data.readers.chats import chats_in
+from seqjax.data.readers.chats import chats_in, is_chat
 from seqjax.data.readers.documents import documents_in
 from seqjax.data.readers.sources import Skipped, Source
 from seqjax.data.records import PAIR, TEXT, Metadata, Record
@@ -43,11 +43,7 @@ class DocumentCodec(FileCodec):
         data: DataConfig,
         skipped: Skipped,
     ) -> Iterator[Record]:
-        return reviewed(records, tokenizer, data, skipped, self.is_chat)
-
-    @staticmethod
-    def is_chat(record: Record) -> bool:
-        return record.names not in (TEXT, PAIR)
+        return reviewed(records, tokenizer, data, skipped)
 
     def metadata(
         self, split_stats: Mapping[str, CorpusStatistics], data: DataConfig, tokenizer: Tokenizer
@@ -55,26 +51,8 @@ class DocumentCodec(FileCodec):
         names = set().union(*(stats.names for stats in split_stats.values()))
         prompted = names != set(TEXT)
         metadata: Metadata = {"prompted": prompted, "lead": int(prompted or bool(tokenizer.prefix))}
-        if data.special_tokens:
-            metadata["parses_specials"] = True
-        sample = split_stats["train"].sample
-        prompts = [r.texts[0] for r in sample if r.names[0] == "prompt" and not self.is_chat(r)]
-        marker = f" {data.separator}" if data.separator else ""
-        endings = {
-            marker if marker and p.endswith(marker) else p[len(p.rstrip()) :] for p in prompts
-        }
-        if prompts:
-            metadata["prompt_ending"] = endings.pop() if len(endings) == 1 else ""
-        if "assistant" in names:
-            metadata["chat_template"] = tokenizer.chat_template or PLAIN_TEMPLATE
-            metadata["breaks"] = True
-            if (turn_end := chat_format(tokenizer, metadata).turn_end) is not None:
-                metadata["turn_end_id"] = turn_end
-            if not tokenizer.chat_template:
-                console.notice(
-                    'the model has no chat template, so turns are written as "user: ...".'
-                )
-        return metadata
+        metadata |= prompt_metadata(split_stats, data, tokenizer)
+        return metadata | ({"breaks": True} if "chat_template" in metadata else {})
 
     def limits(self, tokenizer: Tokenizer, metadata: Metadata) -> dict[str, int]:
         scored = {"scored": 2} if metadata["prompted"] else {}
@@ -87,12 +65,12 @@ class DocumentCodec(FileCodec):
         columns: dict[str, list[np.ndarray]] = {
             name: [] for name in ("tokens", "bytes", "scored", "breaks")
         }
-        plain = plain_runs([r for r in records if not self.is_chat(r)], tokenizer, metadata)
+        plain = plain_runs([r for r in records if not is_chat(r)], tokenizer, metadata)
         chat = chat_format(tokenizer, metadata) if "chat_template" in metadata else None
         for record in records:
             texts = zip(record.names, record.texts, strict=True)
             size = sum(len(text.encode()) for name, text in texts if name in _SCORED)
-            if chat and self.is_chat(record):
+            if chat and is_chat(record):
                 with located(record.where):
                     sequences = chat.sequences(chats_in(record)[0])
                 parts = [with_lead(runs_of(each), tokenizer) for each in sequences]
@@ -113,6 +91,28 @@ class DocumentCodec(FileCodec):
 
 
 _SCORED = ("text", "completion", "assistant")
+
+
+def prompt_metadata(
+    split_stats: Mapping[str, CorpusStatistics], data: DataConfig, tokenizer: Tokenizer
+) -> Metadata:
+    """What a model must know to be prompted as it was in training."""
+    metadata: Metadata = {}
+    if data.special_tokens:
+        metadata["parses_specials"] = True
+    sample = split_stats["train"].sample
+    prompts = [r.texts[0] for r in sample if r.names[0] == "prompt" and not is_chat(r)]
+    marker = f" {data.separator}" if data.separator else ""
+    endings = {marker if marker and p.endswith(marker) else p[len(p.rstrip()) :] for p in prompts}
+    if prompts:
+        metadata["prompt_ending"] = endings.pop() if len(endings) == 1 else ""
+    if any("assistant" in stats.names for stats in split_stats.values()):
+        metadata["chat_template"] = tokenizer.chat_template or PLAIN_TEMPLATE
+        if (turn_end := chat_format(tokenizer, metadata).turn_end) is not None:
+            metadata["turn_end_id"] = turn_end
+        if not tokenizer.chat_template:
+            console.notice('the model has no chat template, so turns are written as "user: ...".')
+    return metadata
 
 
 def chat_format(tokenizer: Tokenizer, metadata: Metadata) -> ChatFormat:

@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from seqjax.config.schema import DataConfig
-from seqjax.data.readers.chats import chats_in
+from seqjax.data.readers.chats import chats_in, is_chat
 from seqjax.data.readers.sources import Skipped
 from seqjax.data.records import Record
 from seqjax.tokenizers.base import END_OF_TEXT, Tokenizer
@@ -20,7 +20,6 @@ def reviewed(
     tokenizer: Tokenizer | None,
     data: DataConfig,
     skipped: Skipped,
-    is_chat: Callable[[Record], bool],
 ) -> Iterator[Record]:
     """Notes special tokens that are spelled in the text, and what a chat template leaves out."""
     spellings = tokenizer.parsed_spellings if tokenizer else [END_OF_TEXT]

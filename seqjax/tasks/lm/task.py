@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from seqjax.config.registry import LANGUAGE_MODELS
 from seqjax.config.schema import Config
 from seqjax.data.batching.loader import DeviceBatch
 from seqjax.data.batching.plans import Batches
+from seqjax.data.prepare.codec import Codec
 from seqjax.data.prepared import Split
 from seqjax.data.records import Metadata
 from seqjax.data.shards import SyntheticTokens
@@ -37,9 +38,9 @@ _COUNTED = 1 << 24
 
 
 class LanguageModelling(AutoregressiveTask):
-    codec = DocumentCodec()
+    codec: ClassVar[Codec] = DocumentCodec()
     family = "language model"
-    scoring_options = ("stride", "joined")
+    scoring_options: ClassVar[tuple[str, ...]] = ("stride", "joined")
 
     @functools.cached_property
     def model(self) -> LanguageModel:

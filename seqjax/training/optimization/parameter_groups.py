@@ -12,8 +12,7 @@ from seqjax.tasks.base import Params
 from seqjax.tasks.frozen import without_frozen
 
 _ENCODER = ("encoder", "query", "document")
-_HEAD = ("head", "head_layer", "pooling")
-_OUTPUT = ("output_table", "logit_bias", "class_table", "pointer_gate", "pointer_bias", *_HEAD)
+_OUTPUT = ("output_table", "logit_bias", "class_table", "pointer_gate", "pointer_bias", *lora.HEADS)
 
 
 def group_of(name: str) -> str:
@@ -31,7 +30,7 @@ def trainable(params: Params, optimizer: OptimizerConfig) -> dict[str, Any]:
     """
     flat, factors = flatten_dict(without_frozen(params), sep="."), rate_factors(optimizer)
     if any(map(lora.is_adapter, flat)):
-        flat = {n: x for n, x in flat.items() if lora.is_adapter(n) or n.partition(".")[0] in _HEAD}
+        flat = {name: x for name, x in flat.items() if lora.is_trained(name)}
     groups = sorted(set(map(group_of, flat)))
     if absent := [group for group in factors if group not in groups]:
         raise UserError(

@@ -15,6 +15,7 @@ from seqjax.config.registry import ACTIVATIONS
 from seqjax.data.batching.plans import Shape
 from seqjax.hardware.chips import COLLECTIVE_SECONDS, LAUNCH_SECONDS, Machine
 from seqjax.layers.lm_head import padded_vocab_size
+from seqjax.layers.narrow import byte_count
 from seqjax.parallel.mesh import with_shardings
 from seqjax.tasks.base import Task
 from seqjax.training.optimization.optimizers import build_optimizer
@@ -47,7 +48,8 @@ class StepEstimate:
     def __init__(self, task: Task, shape: Shape):
         self.task, self.shape = task, shape
         self._boxed = task.declared_params
-        params = with_shardings(self._boxed, AbstractMesh((1, 1, 1), AXES))
+        params = task.abstract_params(AbstractMesh((1, 1, 1), AXES))
+        self._parameter_bytes = byte_count(params)
         trained = trainable(params, task.config.optimizer)
         self.parameters, self._trained = count(params), count(trained)
         named = flatten_dict(params, sep=".")
@@ -68,7 +70,7 @@ class StepEstimate:
         sequences = math.ceil(
             self.shape.sequences / (layout.data * layout.fsdp * layout.accumulate)
         )
-        return sequences * self.shape.length
+        return sequences * self.shape.length * self.task.sequences_per_row
 
     def memory(self, layout: Layout) -> dict[str, int]:
         """Bytes by kind."""
@@ -96,8 +98,10 @@ class StepEstimate:
         narrow_copy = 0 if narrow == 4 else narrow * self.parameters / shards
         if layout.fsdp > 1 and layout.remat == "none":  # Gathered weights wait for the gradient.
             narrow_copy += narrow * self._block_parameters / layout.tensor
+        if kernels.frozen != "float32":  # They are expanded a layer at a time.
+            narrow_copy = 0
         sizes = {
-            "parameters": 4 * self.parameters / shards + narrow_copy,
+            "parameters": self._parameter_bytes / shards + narrow_copy,
             "optimizer": 4 * self._optimizer_state / shards,
             "gradients": (4 + narrow) * self._trained / shards,
             "activations": tokens * model.layers * kept,
@@ -110,7 +114,9 @@ class StepEstimate:
 
         A save runs beside the next steps, on a copy of the state and on its encoded bytes.
         """
-        state = 4 * (self.parameters + self._optimizer_state)
+        state = self._parameter_bytes + 4 * self._optimizer_state
+        if self.task.config.model.lora_rank:  # The base is saved once, while no step runs.
+            state = 4 * (self._trained + self._optimizer_state)
         return {"checkpoint": 2 * state, "program": _PROGRAM_BYTES}
 
     def seconds(self, layout: Layout, machine: Machine) -> dict[str, float]:

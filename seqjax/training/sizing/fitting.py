@@ -67,7 +67,7 @@ def fitted(task: Task, shapes: Sequence[Shape], mesh: tuple[int, ...], hardware:
         counts = [micro_batches(task, shapes, mesh[0] * mesh[1])]
     else:
         counts = list(_sensible_micro_batches(estimate, mesh[0] * mesh[1]))
-    remats = REMATS if performance.remat == "auto" else [performance.remat]
+    remats = _remats(task) if performance.remat == "auto" else [performance.remat]
     data, fsdp, tensor = mesh
     choices = [Layout(data, fsdp, tensor, count, remat) for count in counts for remat in remats]
     layout = fastest(estimate, choices, hardware) or choices[-1]
@@ -75,11 +75,15 @@ def fitted(task: Task, shapes: Sequence[Shape], mesh: tuple[int, ...], hardware:
     return with_settings(task, settings)
 
 
+def _remats(task: Task) -> Sequence[str]:
+    """Without remat, narrow weights would be kept in their expanded form."""
+    return REMATS if task.kernels.frozen == "float32" else REMATS[1:]
+
+
 def micro_batches(task: Task, shapes: Sequence[Shape], shards: int) -> int:
     batch = task.config.batch
-    return batch.accumulate or fewest_micro_batches(
-        shapes, shards, batch.device_tokens or _MOST_CPU_TOKENS
-    )
+    tokens = (batch.device_tokens or _MOST_CPU_TOKENS) // task.sequences_per_row
+    return batch.accumulate or fewest_micro_batches(shapes, shards, tokens)
 
 
 def mesh_sizes(config: MeshConfig, machine: Machine) -> tuple[int, ...]:
@@ -96,7 +100,7 @@ def layouts(estimate: StepEstimate, machine: Machine) -> Iterator[Layout]:
             mesh = mesh_sizes(MeshConfig(data=-1, fsdp=fsdp, tensor=tensor), machine)
             estimate.check_mesh(mesh)
             for accumulate in _sensible_micro_batches(estimate, mesh[0] * fsdp):
-                for remat in REMATS:
+                for remat in _remats(estimate.task):
                     yield Layout(mesh[0], fsdp, tensor, accumulate, remat)
 
 

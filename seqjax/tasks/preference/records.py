@@ -1,0 +1,74 @@
+"""How preferences are stored.
+
+"tokens" holds the prompt with the chosen answer, and "second" the prompt with the rejected one.
+"starts" holds where the answer starts in each of the two.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from seqjax.config.schema import DataConfig
+from seqjax.data.prepare.codec import Codec, Located
+from seqjax.data.prepare.corpus_statistics import CorpusStatistics
+from seqjax.data.readers import corpora
+from seqjax.data.readers.chats import chats_in, is_chat
+from seqjax.data.readers.preferences import first_answer, read_preferences
+from seqjax.data.readers.sources import Skipped
+from seqjax.data.records import PAIR, Metadata, Record
+from seqjax.tasks.lm import records as lm_records
+from seqjax.tasks.lm.review import reviewed
+from seqjax.tokenizers.base import Tokenizer
+
+
+class PreferenceCodec(Codec):
+    remembered = ("separator", "special_tokens", "source_lang", "target_lang")
+
+    def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
+        return corpora.locate(paths, data)
+
+    def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
+        return read_preferences(paths, data, skipped)
+
+    def review(
+        self,
+        records: Iterator[Record],
+        tokenizer: Tokenizer | None,
+        data: DataConfig,
+        skipped: Skipped,
+    ) -> Iterator[Record]:
+        return reviewed(records, tokenizer, data, skipped)
+
+    def metadata(
+        self, split_stats: Mapping[str, CorpusStatistics], data: DataConfig, tokenizer: Tokenizer
+    ) -> Metadata:
+        return lm_records.prompt_metadata(split_stats, data, tokenizer) | {"prompted": True}
+
+    def limits(self, tokenizer: Tokenizer, metadata: Metadata) -> dict[str, int]:
+        return {"tokens": tokenizer.size, "second": tokenizer.size, "starts": 2**32}
+
+    def encode(
+        self, records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata
+    ) -> dict[str, list[np.ndarray]]:
+        pairs = [
+            Record(PAIR, (record.texts[0], answer), record.where)
+            for record in records
+            if not is_chat(record)
+            for answer in record.texts[1:]
+        ]
+        plain = lm_records.plain_runs(pairs, tokenizer, metadata)
+        chat = lm_records.chat_format(tokenizer, metadata) if "chat_template" in metadata else None
+        columns: dict[str, list[np.ndarray]] = {"tokens": [], "second": [], "starts": []}
+        for record in records:
+            if chat and is_chat(record):
+                both = chats_in(record)
+                first = first_answer(*(each.messages for each in both))
+                with lm_records.located(record.where):
+                    sides = [lm_records.runs_of(chat.answer(each, first)) for each in both]
+            else:
+                sides = [next(plain), next(plain)]
+            sides = [lm_records.with_lead(runs, tokenizer) for runs in sides]
+            for name, runs in zip(("tokens", "second"), sides, strict=True):
+                columns[name].append(lm_records.ids_in(runs))
+            columns["starts"].append(np.array([lm_records.scored_in(x).argmax() for x in sides]))
+        return columns

@@ -1,0 +1,193 @@
+import ast
+import inspect
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+import seqjax
+from seqjax import dpo
+from seqjax.data.prepared import Prepared
+from seqjax.errors import UserError
+from seqjax.tasks.lm.review import marked
+from tests.chats import SMOLLM2, SYSTEM, turns, write_chat_tokenizer
+from tests.examples import write_csv, write_lines
+from tests.support import assert_same_run, logged, preempted_at, saved_arrays, write_rows
+
+PAIRS = [
+    {"prompt": "the cat ", "chosen": "sat.", "rejected": "ran on."},
+    {"prompt": "a dog ", "chosen": "ran.", "rejected": "sat."},
+    {"prompt": "on ", "chosen": "a mat.", "rejected": "a tree."},
+]
+QUICK = {"batch.tokens": 64, "batch.buckets": 1, "train.epochs": 6, "train.log_every": 1}
+QUICK |= {"optimizer.learning_rate": 3e-3, "precision.compute": "float32"}
+QUICK |= {"performance.layers": "scanned"}
+
+
+def shown(folder, data, **settings):
+    tokenizer = write_chat_tokenizer(folder / "model", SMOLLM2)
+    settings = {f"data.{key}": x for key, x in (settings | {"valid_fraction": 0}).items()}
+    out = seqjax.prepare(data, folder / "out", task="dpo", tokenizer=tokenizer, overrides=settings)
+    split = Prepared(out).split("train")
+    sides = [split.column(name).read(0, split.ends(name)[0]) for name in ("tokens", "second")]
+    return [
+        marked(split.tokenizer, ids.tolist(), np.arange(len(ids)) >= start)
+        for ids, start in zip(sides, split.column("starts").read(0, 2), strict=True)
+    ]
+
+
+def reply(text):
+    return [{"role": "assistant", "content": text}]
+
+
+ASKED = [SYSTEM, *turns("Open?\n\nNow?")]
+ANSWERS = {"chosen": "Yes.", "rejected": "No."}
+CHAT_FORMS = {
+    "messages": {"prompt": ASKED} | {side: reply(text) for side, text in ANSWERS.items()},
+    "dialogues": {side: ASKED + reply(text) for side, text in ANSWERS.items()},
+    "dialogues and prompt": {"prompt": "Open?\n\nNow?", "messages": ASKED + reply("Yes.")}
+    | {side: ASKED + reply(text) for side, text in ANSWERS.items()},
+    "alpaca": {"system": "Be brief.", "instruction": "Open?", "input": "Now?"} | ANSWERS,
+    "orca": {"system": "Be brief.", "question": "Open?\n\nNow?"} | ANSWERS,
+    "sharegpt": {
+        "system": "Be brief.",
+        "conversations": [{"from": "human", "value": "Open?\n\nNow?"}],
+    }
+    | {side: {"from": "gpt", "value": text} for side, text in ANSWERS.items()},
+}
+
+
+@pytest.mark.parametrize("form", CHAT_FORMS)
+def test_every_form_of_a_pair_of_chats_gives_the_same_ids(tmp_path, form, capsys):
+    prompt = (
+        r"<|open|>system\nBe brief.<|close|>\n<|open|>user\nOpen?\n\nNow?<|close|>\n"
+        r"<|open|>assistant\n"
+    )
+    found = shown(tmp_path, write_rows(tmp_path / "a.jsonl", [CHAT_FORMS[form]]))
+    assert found == [rf"{prompt}⟦{text}<|close|>\n⟧" for text in ANSWERS.values()]
+    assert "notice" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["fields", "whole", "table", "columns", "aligned"])
+def test_every_form_of_a_pair_of_texts_gives_the_same_ids(tmp_path, form):
+    texts, settings = ["Q: is it? A:", " no way", " not now"], {}
+    whole = [texts[0] + answer for answer in texts[1:]]
+    if form in ("table", "columns"):
+        header = ["prompt", *ANSWERS] if form == "table" else ["q", "good", "bad"]
+        data = write_csv(tmp_path / "a.csv", [header, texts], quoting=1)
+        settings = {"columns": "q,good,bad"} if form == "columns" else {}
+    elif form == "aligned":
+        for side, text in zip(("SRC", "TGT"), whole, strict=True):
+            data = write_lines(tmp_path / "in" / f"a.{side}.snt", [text]).parent
+        settings = {"separator": "A:"}
+    else:
+        names, cells = (["prompt", *ANSWERS], texts) if form == "fields" else (ANSWERS, whole)
+        data = write_rows(tmp_path / "a.jsonl", [dict(zip(names, cells, strict=True))])
+    assert shown(tmp_path, data, **settings) == [f"{texts[0]}⟦{a}<|close|>⟧" for a in texts[1:]]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "a", "chosen": "b"}, 'there is no "rejected" field'),
+        ({"chosen": "yes", "rejected": "no"}, "do not begin with the same prompt"),
+        ({"chosen": turns("a", "b"), "rejected": turns("c", "b")}, "must share a prompt"),
+    ],
+)
+def test_faulty_pairs_are_located(tmp_path, row, message):
+    with pytest.raises(UserError, match=f"line 1.*{message}"):
+        shown(tmp_path, write_rows(tmp_path / "a.jsonl", [row]))
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", PAIRS)
+
+
+@pytest.fixture(scope="module")
+def align(trained, pairs):
+    def train(out, preset="dpo", init=trained, **changes):
+        seqjax.train(preset, data=pairs, valid=pairs, init=init, out=out, overrides=QUICK | changes)
+        return out
+
+    return train
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "sigmoid_norm", "ipo"])
+def test_the_loss_is_the_paper_s_formula_of_both_models_scores(
+    align, trained, pairs, tmp_path, kind
+):
+    run = align(tmp_path / "run", **{"loss.type": kind, "loss.beta": 0.3})
+    first = logged(run)[0]
+    assert first["valid_loss"] == pytest.approx(1 / 0.36 if kind == "ipo" else math.log(2))
+    assert first["valid_reward_margin"] == first["valid_preference_accuracy"] == 0
+
+    texts = [(pair["prompt"], pair[side]) for pair in PAIRS for side in ANSWERS]
+    model = seqjax.load(run)
+    ratios = np.subtract(model.score(texts), seqjax.load(trained).score(texts)).reshape(-1, 2)
+    lengths = np.reshape([len(answer) + 1 for _, answer in texts], (-1, 2))
+    gaps = -np.diff(ratios if kind == "sigmoid" else ratios / lengths)
+    losses = (gaps - 1 / 0.6) ** 2 if kind == "ipo" else np.log1p(np.exp(-0.3 * gaps))
+    assert model.evaluate(pairs) == pytest.approx(
+        {
+            "loss": losses.mean(),
+            "preference_accuracy": 1,
+            "chosen_reward": 0.3 * ratios[:, 0].mean(),
+            "rejected_reward": 0.3 * ratios[:, 1].mean(),
+            "reward_margin": -0.3 * np.diff(ratios).mean(),
+            "examples": 3,
+        },
+        abs=1e-4,
+    )
+    assert logged(run, "preference_accuracy")[-1] == 1
+    assert saved_arrays(run).keys() == saved_arrays(trained).keys(), "it holds no second model"
+
+
+def test_with_lora_it_outlives_its_start_and_its_scores(
+    align, trained, pairs, tmp_path, monkeypatch, cli
+):
+    start = shutil.copytree(trained, tmp_path / "start")
+    whole = align(tmp_path / "whole", "dpo-lora", start)
+    with preempted_at(3, monkeypatch):
+        align(tmp_path / "run", "dpo-lora", start)
+    shutil.rmtree(start)
+    (tmp_path / "run/base/scores.json").unlink()
+    assert_same_run(align(tmp_path / "run", "dpo-lora", start), whole)
+    found = seqjax.load(whole).evaluate(pairs)["loss"]
+    assert found == pytest.approx(logged(whole, "valid_loss")[-1], abs=1e-4) and found < 0.6
+
+    assert cli("export", whole, "--out", tmp_path / "hf", "--format", "hf")[0] == 0
+    assert json.loads((tmp_path / "hf/config.json").read_text())["seqjax"]["task"] == "lm"
+    scores = next((whole / "base").glob("*.npy"))
+    scores.write_bytes(scores.read_bytes()[:-1] + b"?")
+    assert scores.name in "".join(cli("verify", whole)[1:])
+    with pytest.raises(UserError, match=scores.name):
+        align(whole, "dpo-lora", start, **{"train.epochs": 7})
+
+
+def test_it_is_written_with_the_public_interface_alone():
+    imports = [n for n in ast.walk(ast.parse(inspect.getsource(dpo))) if hasattr(n, "module")]
+    assert {n.module for n in imports if n.module.startswith("seqjax")} == {"seqjax.extend"}
+
+
+@pytest.mark.slow
+def test_seq2seqsharp_s_task_runs_from_its_config(cli, tmp_path):
+    for side, answer in (("good", "yes please"), ("bad", "no")):
+        lines = [f"{word} ? [message] {answer}" for word in ("tea", "milk", "cake")]
+        write_lines(tmp_path / "pairs" / f"a.{side}.snt", lines)
+        write_lines(tmp_path / "text" / f"{side}.good.snt", lines * 10)
+    options = {"DecoderType": "GPTDecoder", "DecoderLayerDepth": 1, "HiddenSize": 16}
+    options |= {"TgtEmbeddingDim": 16, "MultiHeadNum": 2, "MaxTgtSentLength": 8, "MaxEpochNum": 5}
+    options |= {"MaxTokenSizePerBatch": 64, "WarmUpSteps": 1, "StartLearningRate": 0.01}
+    options |= {"ModelFilePath": str(tmp_path / "gpt"), "TgtLang": "good"}
+    (config := tmp_path / "gpt.json").write_text(json.dumps(options))
+    assert cli("train", config, "-TrainCorpusPath", tmp_path / "text")[0] == 0
+    options |= {"Task": "DPO", "SrcLang": "good", "TgtLang": "bad"}
+    config.write_text(json.dumps(options | {"TrainCorpusPath": str(tmp_path / "pairs")}))
+    status, _, errors = cli("train", config)
+    assert status == 0 and "[message]⟦yes please" in errors, errors
+    model = seqjax.load(tmp_path / "gpt.dpo")
+    assert model.config.loss.beta == 0.5
+    assert model.evaluate(tmp_path / "pairs")["preference_accuracy"] == 1

@@ -1,0 +1,185 @@
+"""Narrow frozen weights, the base that a LoRA run stores once, and adapters in PEFT's format."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from jax.sharding import NamedSharding, PartitionSpec
+
+import seqjax
+from seqjax.config.schema import MeshConfig
+from seqjax.errors import UserError
+from seqjax.layers.narrow import byte_count
+from seqjax.ops.quantization import abstract_quantized, quantize
+from seqjax.parallel.mesh import build_mesh
+from tests.guards.samples import copy_sample, edit, fine_tuning, write_examples
+from tests.support import TINY, assert_same_run, logged, preempted_at
+
+LORA = TINY | {"model.lora_rank": 4, "train.steps": 6, "data.tokenizer": "sentencepiece"}
+TEXT = "the cat sat."
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.076)])
+@pytest.mark.parametrize("inputs", [64, 40])
+def test_quantizing_keeps_a_matrix_within_its_rounding(bits, error, inputs):
+    matrices = np.random.default_rng(0).normal(0, 0.02, (2, inputs, 50)).astype("float32")
+    matrices[0, :, 0], matrices[0, :, 1] = 0, 0.5
+    sharding = NamedSharding(build_mesh(MeshConfig()), PartitionSpec(None, "fsdp", "tensor"))
+    like = abstract_quantized(
+        jax.ShapeDtypeStruct(matrices.shape, "float32", sharding=sharding), bits
+    )
+    found = quantize(matrices, like)
+    # Evenly spaced levels from a block's least to its largest weight would give 0.078 in 4 bits.
+    assert np.std(found.expand(np) - matrices) < error * 0.02
+    np.testing.assert_allclose(found[1].expand(), found.expand(np)[1], atol=1e-8)
+    assert inputs % 32 or 8 * byte_count(found) / matrices.size == {8: 8.5, 4: 5}[bits]
+
+
+@pytest.mark.parametrize(
+    ("frozen", "tolerance"), [("bfloat16", 0.02), ("int8", 0.03), ("int4", 0.4)]
+)
+def test_a_model_scores_and_generates_with_narrow_weights(trained, cli, frozen, tolerance):
+    full, narrow = (
+        seqjax.load(trained, overrides={"precision.frozen": f}) for f in ("float32", frozen)
+    )
+    assert byte_count(narrow.params) < 0.6 * byte_count(full.params)
+    assert 0 < abs(narrow.score([TEXT])[0] - full.score([TEXT])[0]) < tolerance
+    ids = narrow.tokenizer.encode("the ")
+    for _ in range(3):
+        ids = [*ids, int(narrow.logits([ids + [0] * (8 - len(ids))])[0, len(ids) - 1].argmax())]
+    flags = "--temperature=0", "--max-new-tokens=3", f"--config.precision.frozen={frozen}"
+    assert (
+        cli("generate", trained, "--prompt", "the ", *flags)[1]
+        == narrow.tokenizer.decode(ids) + "\n"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "t5", "bert"])
+def test_experts_and_encoders_train_on_narrow_weights(tmp_path, family):
+    model, task = (
+        copy_sample(family, tmp_path / "model")[0],
+        {"mixtral": "lm", "t5": "seq2seq", "bert": "classify"}[family],
+    )
+    data, settings = (
+        write_examples(task, tmp_path / "data"),
+        {"model.lora_rank": 2, "precision.frozen": "int8"},
+    )
+    run = tmp_path / "run"
+    seqjax.train(fine_tuning(task), data=data, valid=data, init=model, out=run, overrides=settings)
+    found = seqjax.load(run, overrides={"precision.frozen": "int8"}).evaluate(data)["loss"]
+    assert min(abs(found - loss) for loss in logged(run, "valid_loss")[1:]) < 1e-3
+
+
+def test_without_lora_nothing_is_frozen(corpus):
+    with pytest.raises(UserError, match=r"every weight trains. Set model\.lora_rank"):
+        seqjax.train(TINY | {"precision.frozen": "int8"}, data=corpus)
+
+
+@pytest.fixture(scope="module")
+def tune(trained, corpus):
+    def train(out, init=trained, **changes):
+        settings = LORA | {"precision.frozen": "int4"} | changes
+        seqjax.train(settings, data=corpus, valid=corpus, init=init, out=out)
+        return out
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def tuned(tune, tmp_path_factory):
+    return tune(tmp_path_factory.mktemp("tuned") / "run")
+
+
+def test_a_run_in_4_bits_is_the_same_model_merged_or_not(tuned, corpus):
+    before, after = logged(tuned, "valid_loss")
+    for frozen in ("float32", "int4"):
+        found = seqjax.load(tuned, overrides={"precision.frozen": frozen}).evaluate(corpus)["loss"]
+        assert found == pytest.approx(after, abs=1e-4) and abs(found - before) > 1e-3
+
+
+def test_it_resumes_branches_and_shards(tune, tuned, tmp_path, monkeypatch, use_devices):
+    with preempted_at(3, monkeypatch):
+        tune(tmp_path / "run")
+    seqjax.train(None, branch=tmp_path / "run/checkpoints/3", out=tmp_path / "branch")
+    assert_same_run(tmp_path / "branch", tuned)
+    use_devices(4)
+    tune(tmp_path / "run", **{"mesh.fsdp": 2, "mesh.tensor": 2})
+    assert logged(tmp_path / "run", "loss") == pytest.approx(logged(tuned, "loss"), abs=1e-3)
+
+
+def test_adapters_on_narrow_weights_go_on_training_in_the_next_run(tune, tuned, tmp_path):
+    run = tune(tmp_path / "run", tuned, **{"model.lora_rank": 16})
+    assert logged(run, "valid_loss")[0] == pytest.approx(logged(tuned, "valid_loss")[-1], abs=1e-5)
+
+
+def test_a_checkpoint_needs_its_own_base_and_verify_checks_it(tune, tuned, cli, tmp_path):
+    run = shutil.copytree(tuned, tmp_path / "run")
+    assert cli("verify", run)[0] == 0
+    largest = max((run / "base").rglob("d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[::-1])
+    assert largest.name in "".join(cli("verify", run)[1:])
+    with pytest.raises(UserError, match="cannot be read"):
+        seqjax.load(run)
+    shutil.rmtree(run / "base")
+    assert "is missing" in "".join(cli("verify", run)[1:])
+    with pytest.raises(UserError, match="base/weights is missing"):
+        tune(run, **{"train.steps": 7})
+
+
+def merged_as_peft_does(model, adapter, out):
+    """The base model's folder, with scale × B A added to each adapted tensor."""
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    parts = safetensors.numpy.load_file(adapter / "adapter_model.safetensors")
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    for name in (name for name in parts if ".lora_A." in name):
+        module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        assert module.rpartition(".")[2] in settings["target_modules"]
+        rank = settings["rank_pattern"].get(module, settings["r"])
+        scale = settings["alpha_pattern"].get(module, settings["lora_alpha"]) / rank
+        change = scale * parts[name.replace("_A", "_B")] @ parts[name]
+        assert len(parts[name]) == rank
+        tensors[f"{module}.weight"] += change.T if settings["fan_in_fan_out"] else change
+    safetensors.numpy.save_file(tensors, shutil.copytree(model, out) / "model.safetensors")
+    return out
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", pytest.param("gpt_neox", marks=pytest.mark.slow)]
+)
+def test_adapters_go_out_and_come_back_in_peft_s_format(cli, tmp_path, family):
+    model, data = (
+        copy_sample(family, tmp_path / "model")[0],
+        write_examples("lm", tmp_path / "data"),
+    )
+    settings = {"model.lora_rank": 2, "optimizer.learning_rate": 0.03}
+    seqjax.train(fine_tuning("lm"), data=data, init=model, out=tmp_path / "run", overrides=settings)
+    adapter = tmp_path / "adapter"
+    assert cli("export", tmp_path / "run", "--out", adapter, "--format", "peft")[0] == 0
+
+    def logits(folder):
+        return seqjax.load(folder).logits([[2, 3, 4, 5]])
+
+    ours = logits(tmp_path / "run")
+    assert abs(ours - logits(model)).max() > 0.1
+    for folder in (adapter, merged_as_peft_does(model, adapter, tmp_path / "merged")):
+        np.testing.assert_allclose(logits(folder), ours, atol=1e-3)
+
+    # As PEFT writes one: for a few layers only, and here with a scale of its own for one of them.
+    (adapter / "seqjax_checksums.json").unlink()
+    parts = safetensors.numpy.load_file(path := adapter / "adapter_model.safetensors")
+    safetensors.numpy.save_file({name: x for name, x in parts.items() if ".mlp." not in name}, path)
+    module = min(safetensors.numpy.load_file(path)).removeprefix("base_model.model.")
+    edit(adapter / "adapter_config.json", alpha_pattern={module.partition(".lora_A")[0]: 3})
+    theirs = logits(merged_as_peft_does(model, adapter, tmp_path / "fewer"))
+    np.testing.assert_allclose(logits(adapter), theirs, atol=1e-3)
+
+    edit(adapter / "adapter_config.json", use_dora=True)
+    with pytest.raises(UserError, match="use_dora=True, which seqjax lacks"):
+        seqjax.load(adapter)
+    assert (
+        "has no LoRA adapters" in cli("export", model, "--out", tmp_path / "x", "--format=peft")[2]
+    )
