@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OWN_TARGETS := --ignore tests/browser --ignore tests/gpu_compiler
 
-.PHONY: demo test test-fast test-gpu-compiler lint gpu gpu-pack
+.PHONY: demo test test-fast test-browser test-gpu-compiler lint gpu gpu-pack
 
 demo: $(VENV)/.installed
 	$(BIN)/seqjax train demo-portable --out runs/demo
@@ -10,10 +11,14 @@ demo: $(VENV)/.installed
 	$(BIN)/seqjax generate runs/demo --prompt 'The "for" statement' --temperature 0.7
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/gpu_compiler
+	$(BIN)/pytest -q -n 2 --dist worksteal $(OWN_TARGETS)
 
 test-fast: $(VENV)/.installed-dev
-	JAX_COMPILATION_CACHE_DIR=$(CURDIR)/.test_cache $(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' --ignore tests/gpu_compiler
+	JAX_COMPILATION_CACHE_DIR=$(CURDIR)/.test_cache $(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(OWN_TARGETS)
+
+# Needs chromium on the PATH.
+test-browser: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -rs tests/browser
 
 # Needs no GPU. The extra holds jax below 0.12, so CI runs this after the other tests.
 test-gpu-compiler: $(VENV)/.installed-dev $(VENV)/.installed-gpu-compiler

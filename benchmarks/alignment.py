@@ -255,7 +255,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("templates", "adapters", "steps", "accuracy"))
     parser.add_argument("pairs", nargs="?", type=pathlib.Path)
-    parser.add_argument("--count", type=int, default=240)
+    parser.add_argument("--count", type=int, default=160)
     parser.add_argument("--peer", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

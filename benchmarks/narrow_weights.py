@@ -33,8 +33,9 @@ def main(model: str, data: str, documents: str = "24") -> None:
         found = json.loads(output)
         first = first or found["loss"]
         print(
-            f"{frozen}: loss {found['loss']:.4f} ({found['loss'] - first:+.4f}) on {found['tokens']:,}"
-            f" tokens; peak {scoring:.0f} MiB scoring, {generating:.0f} MiB generating",
+            f"{frozen}: loss {found['loss']:.4f} ({found['loss'] - first:+.4f}) on "
+            f"{found['tokens']:,} tokens; peak {scoring:.0f} MiB scoring, {generating:.0f} MiB "
+            "generating",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""Write a model as a self-contained folder, without optimizer state."""
+"""Write a model without its optimizer state, for seqjax, transformers, PEFT or llama.cpp."""
 
 import argparse
 
@@ -6,22 +6,26 @@ from seqjax import console
 from seqjax.cli.options import add_model, overrides_of
 from seqjax.errors import UserError
 
+_QUANTIZED = ("q8_0", "q4_0")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "mesh.fsdp=-1")
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--out", required=True, metavar="PATH", help="a new or empty folder, or a new .gguf file"
+    )
     parser.add_argument(
         "--format",
-        choices=("seqjax", "hf", "peft"),
+        choices=("seqjax", "hf", "peft", "gguf"),
         default="seqjax",
-        help="hf writes a folder that transformers loads, and peft a LoRA run's adapters alone "
-        "(default: seqjax)",
+        help="hf is for transformers, peft holds a LoRA run's adapters alone, and gguf is for "
+        "llama.cpp and Ollama (default: seqjax)",
     )
     parser.add_argument(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        default="float32",
-        help="how the weights are stored (default: float32)",
+        choices=("float32", "bfloat16", "float16", *_QUANTIZED),
+        help="how the weights are stored; q8_0 and q4_0 are for gguf (default: float16 for gguf, "
+        "or else float32)",
     )
     parser.add_argument(
         "--average",
@@ -43,12 +47,21 @@ def run(options: argparse.Namespace) -> None:
             raise UserError(f"{key} has no effect on export. For narrower weights, give --dtype.")
     if options.average is not None and options.average < 1:
         raise UserError(f"--average must be at least 1, but is {options.average}.")
+    if options.dtype in _QUANTIZED and options.format != "gguf":
+        raise UserError(f"--dtype {options.dtype} needs --format gguf.")
+    if options.pruned and options.format in ("peft", "gguf"):
+        raise UserError(f"--pruned has no effect with --format {options.format}.")
+    if options.average and options.format == "peft":
+        raise UserError("--average merges the adapters, so it cannot go with --format peft.")
     runtime = open_runtime(options.model, overrides_of(options), options.average or 0)
-    out = files.resolve(options.out)
-    if options.format == "peft":
-        if options.pruned or options.average:
-            raise UserError("--format peft takes neither --pruned nor --average.")
-        runtime.export_adapter(out, options.dtype)
+    out, dtype = files.resolve(options.out), options.dtype or "float32"
+    if options.format == "gguf":
+        from seqjax.storage.gguf.writing import write_gguf
+
+        dtype = options.dtype or "float16"
+        out = write_gguf(runtime.stored.description, lambda: runtime.params, out, dtype)
+    elif options.format == "peft":
+        runtime.export_adapter(out, dtype)
     else:
-        runtime.export(out, options.format == "hf", options.pruned, options.dtype)
+        runtime.export(out, options.format == "hf", options.pruned, dtype)
     console.say(f"exported {runtime.stored.origin} to {out}")

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def restrict(logits: jax.Array, top_k: int, top_p: float) -> jax.Array:
     return jnp.full_like(logits, -jnp.inf).at[ids].set(best)
 
 
-def penalise(logits: jax.Array, seen: jax.Array, penalty: float) -> jax.Array:
+def penalise(logits: jax.Array, seen: jax.Array, penalty: Any) -> jax.Array:
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
@@ -64,8 +65,53 @@ def choose(
         return logits.argmax(-1)
 
     def one_row(logits: jax.Array, draw: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(draw[0]), draw[1]), draw[2])
         scaled = (logits - logits.max()) / sampling.temperature
-        return jax.random.categorical(key, restrict(scaled, sampling.top_k, sampling.top_p))
+        return _draw(restrict(scaled, sampling.top_k, sampling.top_p), draw)
 
     return jax.vmap(one_row)(logits, draws)
+
+
+def choose_each(settings: jax.Array, logits: jax.Array, seen: Any, draws: jax.Array) -> jax.Array:
+    """As `choose`, where each row has its own `settings` [batch, 4]: the fields of a `Sampling`.
+
+    They are values and not shapes, so one compiled program serves them all.
+    """
+    temperature, top_k, top_p, penalty = settings.T[..., None]
+    logits = penalise(logits, seen, penalty)
+
+    def sampled() -> jax.Array:
+        scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
+        scaled = _likeliest(scaled, jnp.ones_like(scaled), top_k, top_k > 0)
+        scaled = _likeliest(scaled, jax.nn.softmax(scaled), top_p, top_p < 1)
+        return jnp.where(temperature[:, 0] > 0, jax.vmap(_draw)(scaled, draws), logits.argmax(-1))
+
+    return jax.lax.cond((temperature > 0).any(), sampled, lambda: logits.argmax(-1))
+
+
+def _likeliest(logits: jax.Array, weights: jax.Array, needed: Any, applies: Any) -> jax.Array:
+    """Keeps the fewest of the highest logits, all 0 or less, whose `weights` add up to `needed`.
+
+    It bisects for the lowest one, since sorting a vocabulary would take far longer.
+    """
+    # The bits of a positive float are in the order of its value.
+    depths = jax.lax.bitcast_convert_type(abs(logits), jnp.int32)
+
+    def above(depth: jax.Array) -> jax.Array:
+        return jnp.where(depths < depth, weights, 0).sum(-1, keepdims=True)
+
+    def refine(step: jax.Array, depth: jax.Array) -> jax.Array:
+        deeper = depth | 1 << (30 - step)
+        return jnp.where(above(deeper) < needed, deeper, depth)
+
+    def restricted() -> jax.Array:
+        depth = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(depths[:, :1]))
+        tied = jnp.where(depths == depth, weights, 0)
+        is_needed = (depths == depth) & (above(depth) + tied.cumsum(-1) - tied < needed)
+        return jnp.where((depths < depth) | is_needed | ~applies, logits, -jnp.inf)
+
+    return jax.lax.cond(applies.any(), restricted, lambda: logits)
+
+
+def _draw(logits: jax.Array, draw: jax.Array) -> jax.Array:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(draw[0]), draw[1]), draw[2])
+    return jax.random.categorical(key, logits)

@@ -59,25 +59,25 @@ class Stepper:
     """A model with its weights in the form that decoding reads."""
 
     def __init__(self, model: AutoregressiveModel, params: Any, mesh: Mesh, context: int):
-        self.context, self._model, self._mesh = context, model, mesh
+        self.context, self.model, self.mesh = context, model, mesh
         self.kernels = model.kernels
-        self._weights = with_unchanged(self.call(_for_decoding, model, params), params)
+        self.weights = with_unchanged(self.call(_for_decoding, model, params), params)
 
     def delete_unread(self, params: Any) -> None:
         """Frees the parameters of which decoding has a copy in its own form."""
-        read = set(map(id, jax.tree.leaves(jax.block_until_ready(self._weights))))
+        read = set(map(id, jax.tree.leaves(jax.block_until_ready(self.weights))))
         for array in jax.tree.leaves(params):
             if id(array) not in read:
                 array.delete()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a jitted function on the model's mesh."""
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             return function(*arguments)
 
     def run(self, loop: Callable[..., T], *arguments: Any) -> T:
         """Calls a jitted loop around `next_logits`, whose first arguments are model and weights."""
-        return self.call(loop, self._model, self._weights, *arguments)
+        return self.call(loop, self.model, self.weights, *arguments)
 
     def read(self, sources: Any, texts: list[list[int]], capacity: int) -> tuple[jax.Array, Cache]:
         """Prefills the cache with whole texts, and gives the next token's logits [batch, vocab].
@@ -143,12 +143,25 @@ def _read(
     lengths: jax.Array,
     capacity: int,
 ) -> tuple[jax.Array, Cache]:
+    logits, cache, _ = prefill(model, weights, sources, tokens, lengths, capacity)
+    return logits, _spread(cache)
+
+
+def prefill(
+    model: AutoregressiveModel,
+    weights: Any,
+    sources: Any,
+    tokens: jax.Array,
+    lengths: jax.Array,
+    capacity: int,
+) -> tuple[jax.Array, Cache, Any]:
+    """The next token's logits, the cache, and the hidden states of all the tokens."""
     params, head = weights
     cache = model.init_cache(params, sources, len(tokens), capacity)
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     hidden, cache = model.decode_step(params, cache, tokens, positions, lengths)
     last = jax.tree.map(lambda x: x[jnp.arange(len(tokens)), lengths - 1, None], hidden)
-    return _logits(head, last), _spread(cache)
+    return _logits(head, last), cache, hidden
 
 
 def next_logits(

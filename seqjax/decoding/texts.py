@@ -101,14 +101,14 @@ class TextGenerator:
                 ids = generation.sequences[row]
                 for end in range(len(ids) - added + 1 if by_token else len(ids), len(ids) + 1):
                     text = self._text(ids[:end], 0)[starts[row] :]
-                    kept = _before_stop(text, decoding.stop)
+                    kept = before_stop(text, decoding.stop)
                     if kept != text:
                         del ids[end:]
                         generation.finish(row)
                     is_last = end == len(ids) and row not in generation.active
                     if is_last and kept == text and ids[-1] not in end_ids:
                         self.unfinished += 1
-                    certain = kept if is_last else _settled(kept, decoding.stop)
+                    certain = kept if is_last else settled(kept, decoding.stop)
                     if len(certain) > shown[row]:
                         yield row, certain[shown[row] :]
                         shown[row] = len(certain)
@@ -132,7 +132,7 @@ class TextGenerator:
                 for _, tokens in found
             )
             yield [
-                Generated(_before_stop(text, decoding.stop), h.score, h.tokens)
+                Generated(before_stop(text, decoding.stop), h.score, h.tokens)
                 for text, h in zip(texts, found, strict=True)
             ]
 
@@ -172,11 +172,11 @@ class TextGenerator:
         )
 
 
-def _before_stop(text: str, stops: Sequence[str]) -> str:
+def before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
-def _settled(text: str, stops: Sequence[str]) -> str:
+def settled(text: str, stops: Sequence[str]) -> str:
     """Holds back an unfinished character, and what may yet become a stop string."""
     text = text.rstrip("\ufffd")
     begun = (n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n]))

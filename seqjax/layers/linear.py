@@ -14,12 +14,12 @@ from seqjax.layers import lora
 from seqjax.ops.elementwise import add_bias
 from seqjax.ops.kernels import Kernels
 from seqjax.ops.matmul import decode_matmul, matmul
-from seqjax.ops.quantization import expanded
+from seqjax.ops.quantization import expanded, narrow_decode_matmul
 
 PROJECTION = "projection"
 """Names a linear layer's output, which light remat keeps for the backward pass."""
 TRANSPOSED_KERNEL = "transposed_kernel"
-"""[outputs, inputs]. For decoding, it takes the kernel's place."""
+"""[outputs, inputs], unless it is quantized. For decoding, it takes the kernel's place."""
 
 _UNIFORM_RANGE = 0.3
 
@@ -114,7 +114,8 @@ class Linear(nn.Module):
         tokens = x.reshape(-1, inputs)
 
         if self.has_variable("params", TRANSPOSED_KERNEL):
-            y = decode_matmul(tokens, self.get_variable("params", TRANSPOSED_KERNEL), kernels)
+            multiply = decode_matmul if kernels.frozen == "float32" else narrow_decode_matmul
+            y = multiply(tokens, self.get_variable("params", TRANSPOSED_KERNEL), kernels)
         else:
             init = settings.init.matrix(inputs, outputs, feeds_residual=out_axis == "width")
             kernel = param(

@@ -30,7 +30,7 @@ def unstack_blocks(params: Params, declared: Params, kernels: Kernels) -> Params
             if isinstance(value, dict):
                 block[name] = one_block(value, declared[name], index)
             elif isinstance(value, Quantized):
-                block[name] = value[index]
+                block[TRANSPOSED_KERNEL if name == "kernel" else name] = value[index]
             elif name == "kernel" and isinstance(declared[name], Parameter):
                 dtype = min(kernels.dtype, value.dtype, key=lambda dtype: dtype.itemsize)
                 block[TRANSPOSED_KERNEL] = value[index].T.astype(dtype)

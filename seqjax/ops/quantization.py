@@ -9,6 +9,9 @@ import numpy as np
 from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 
+from seqjax.ops.kernels import Kernels
+from seqjax.ops.matmul import decode_matmul, einsum
+
 _BLOCK = 32
 _LEVELS = 15
 _SHRINKS = (1.0, 0.95, 0.9, 0.85)
@@ -42,12 +45,27 @@ class Quantized(struct.PyTreeNode):
         values, scales = self.values, self.scales.astype(xp.float32)
         if self.offsets is None:
             return (values * scales).reshape(self.shape)
-        values = xp.concatenate([values & 15, values >> 4], -2)
-        return (values * scales + self.offsets.astype(xp.float32)).reshape(self.shape)
+        values = values[..., None, :, :] >> np.array([0, 4], np.uint8)[:, None, None] & 15
+        offsets = self.offsets.astype(xp.float32)
+        return (values * scales[..., None, :] + offsets[..., None, :]).reshape(self.shape)
 
 
 def expanded(weight: Any) -> Any:
     return weight.expand() if isinstance(weight, Quantized) else weight
+
+
+def narrow_decode_matmul(x: jax.Array, weight: Any, kernels: Kernels) -> jax.Array:
+    """As `decode_matmul`, but a quantized weight is [inputs, outputs].
+
+    It is expanded only once x is there, or the compiler might expand every layer's at the start.
+    """
+    x, weight = jax.lax.optimization_barrier((x, weight))
+    one: Any = 1
+    if kernels.platform == "cpu":  # Its compiler drops a barrier before it orders the work.
+        one = jnp.where(jnp.isnan(x[0, 0]), jnp.nan, 1).astype(jnp.float32)
+    if isinstance(weight, Quantized):
+        return einsum("ti,io->to", x, weight.replace(scales=weight.scales * one).expand(), kernels)
+    return decode_matmul(x, weight * one, kernels)
 
 
 def abstract_quantized(matrix: jax.ShapeDtypeStruct, bits: int) -> Quantized:

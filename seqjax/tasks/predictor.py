@@ -81,6 +81,11 @@ class Predictor(abc.ABC):
         self.params = without_frozen(params)
         self.metadata, self._codec = task.metadata, task.codec
 
+    @property
+    def kind(self) -> str:
+        """What it is asked for: a chat, a completion, a translation, a label, tags or a pair."""
+        return "pair"
+
     @abc.abstractmethod
     def predict(
         self, inputs: Mapping[int, Input], options: Options

@@ -107,7 +107,10 @@ def _compare(family: Family, config: Config, theirs: Settings) -> Match:
         model = read_model(family, theirs)
     except (Unsupported, UserError) as error:
         return Match(family, theirs, config.model, [f"such settings ({error})"] * len(KEYS), 0)
-    ours, read_back = _effective(config), _effective(dataclasses.replace(config, model=model))
+    ours, read_back = (
+        effective_settings(config),
+        effective_settings(dataclasses.replace(config, model=model)),
+    )
     differing = [
         name
         for name, value in ours.items()
@@ -145,7 +148,7 @@ def _written_as(name: str, family: Family, ours: ModelConfig, theirs: ModelConfi
     return value if is_possible else None
 
 
-def _effective(config: Config) -> dict[str, Any]:
+def effective_settings(config: Config) -> dict[str, Any]:
     """The model.* settings as they act, so that two spellings of one model are equal.
 
     A setting that another one switches off is None.

@@ -132,6 +132,10 @@ class Classifier(PooledPredictor):
             if not given.is_blank:
                 self._texts(given)
 
+    @property
+    def kind(self) -> str:
+        return "pair" if self.metadata.get("pairs") or self.labels.size == 1 else "label"
+
     def _texts(self, given: Input) -> tuple[str, str]:
         # A ready head does not say whether it takes pairs, so there a tab decides.
         has_two = (

@@ -146,6 +146,10 @@ class Tagger(EncoderPredictor):
         parts = (logits[starts] for logits, (_, starts) in zip(found, windows, strict=True))
         return [np.concatenate(list(itertools.islice(parts, len(own)))) for own in cuts]
 
+    @property
+    def kind(self) -> str:
+        return "tags"
+
     def tags(self, logits: np.ndarray) -> list[str]:
         return [self.labels.names[_TAG][n] for n in logits.argmax(1)]
 

@@ -49,6 +49,10 @@ class Completer(Predictor):
     def generator(self) -> TextGenerator:
         return TextGenerator(self.stepper, self.tokenizer, self.config.batch.tokens)
 
+    @property
+    def kind(self) -> str:
+        return "chat" if self.prompter.prefers_chat else "completion"
+
     def keep_only_for_generating(self) -> None:
         """Frees the stacked blocks, which decoding would hold a second time. Scoring needs them."""
         with jax.set_mesh(self.mesh):

@@ -48,6 +48,10 @@ class Translator(Predictor):
         stepper = Stepper(self._model, self.params, self.mesh, self._context)
         return TextGenerator(stepper, self.tokenizer, max(self.config.batch.tokens, 4096))
 
+    @property
+    def kind(self) -> str:
+        return "translation"
+
     def decoding(self, options: Options) -> Decoding:
         """The `decode.*` keys start as a pretrained model's own settings, and so outrank them."""
         usual, found = (

@@ -1,0 +1,62 @@
+"""Serve a model over HTTP, with OpenAI's API and a page to try it in."""
+
+import argparse
+import functools
+import os
+
+from seqjax.cli.options import add_model, overrides_of
+from seqjax.errors import UserError, import_extra
+from seqjax.serving.settings import Settings
+
+_LIMITS = {
+    "max_batch": "texts that are generated at once",
+    "max_queue": "texts that may wait beside those; further requests get 429",
+    "max_context": "tokens of a prompt and its reply, if the model's context is longer",
+    "max_new_tokens": "tokens that a request may ask for",
+    "max_body": "bytes in the body of a request",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "precision.frozen=int8")
+    network = parser.add_argument_group("network")
+    network.add_argument(
+        "--host",
+        default=Settings.host,
+        help="the address to listen on; 0.0.0.0 lets other machines in (default: %(default)s)",
+    )
+    network.add_argument(
+        "--port", type=int, default=Settings.port, help="0 takes a free one (default: %(default)s)"
+    )
+    network.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="the bearer token that requests must carry (default: $SEQJAX_API_KEY, or none)",
+    )
+    limits = parser.add_argument_group("limits")
+    for name, doc in _LIMITS.items():
+        limits.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=int,
+            default=getattr(Settings, name),
+            metavar="N",
+            help=f"{doc} (default: %(default)s)",
+        )
+
+
+def run(options: argparse.Namespace) -> None:
+    limits = {name: getattr(options, name) for name in _LIMITS}
+    for name, value in limits.items():
+        if value < (least := int(name != "max_queue")):
+            raise UserError(f"--{name.replace('_', '-')} must be at least {least}, but is {value}.")
+    if options.api_key is not None and not options.api_key.strip():
+        raise UserError("--api-key is empty, which would leave the server open. Give a key.")
+    for module in ("fastapi", "uvicorn"):
+        import_extra(module, "serve", "seqjax serve")
+
+    from seqjax.inference.runtime import open_runtime
+    from seqjax.serving.server import serve
+
+    key = (options.api_key or os.environ.get("SEQJAX_API_KEY", "")).strip()
+    open_model = functools.partial(open_runtime, options.model, overrides_of(options))
+    serve(open_model, options.model, Settings(options.host, options.port, key, **limits))

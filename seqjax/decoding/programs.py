@@ -1,0 +1,228 @@
+"""The compiled programs of a running batch: a few shapes, all compiled in advance."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from seqjax import console
+from seqjax.decoding.constraints import Constraints
+from seqjax.decoding.sampling import choose_each
+from seqjax.decoding.stepper import Stepper, next_logits, prefill, round_up
+from seqjax.parallel.mesh import replicated, shard_count, spec
+
+MOST_ALTERNATIVES = 20
+_SHORTEST_PROMPT, _SHORTEST_CACHE = 64, 256
+_COMPILERS = 2
+
+
+class Scores(NamedTuple):
+    """For each row: a token's log-probability, and the likeliest tokens with theirs."""
+
+    own: Any
+    best: Any
+    best_ids: Any
+
+
+class Choosing(NamedTuple):
+    """What the next token of each row depends on, beside its logits."""
+
+    settings: Any
+    draws: Any
+    lengths: Any
+    remaining: Any
+    seen: Any
+    bias: Any
+    history: Any
+    wants_scores: Any
+
+
+def sizes_up_to(least: int, most: int) -> list[int]:
+    """least, 4 × least and so on, and at last `most`."""
+    return sorted({min(least * 4**power, most) for power in range(16)})
+
+
+class Programs:
+    """Rows are 1, 4, 16 and so on, and lengths grow in the same steps."""
+
+    def __init__(self, stepper: Stepper, constraints: Constraints, rows: int, context: int):
+        self._stepper, self.constraints = stepper, constraints
+        self.most_rows, self.context = rows, context
+        self._whole = replicated(stepper.mesh)
+        self._chunk = min(_SHORTEST_PROMPT, context)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+        one = np.ones(1, np.int32)
+        with jax.set_mesh(stepper.mesh):
+            logits, self._one_cache, hidden = jax.eval_shape(
+                self._prefill, stepper.weights, np.zeros((1, self._chunk), np.int32), one
+            )
+        self.vocab = logits.shape[1]
+        self._blank = functools.cache(self._blank_array)
+        self._compile(hidden)
+
+    def shape_for(self, rows: int, length: int) -> tuple[int, int]:
+        """The rows and the capacity of a cache for that many sequences of that length."""
+        return (
+            round_up(rows, 1, self.most_rows, factor=4),
+            round_up(length, _SHORTEST_CACHE, self.context, factor=4),
+        )
+
+    def read(self, prompt: list[int]) -> tuple[jax.Array, Any, Any]:
+        """The next logits [1, vocab], a cache of one row, and the prompt's hidden states."""
+        width = round_up(len(prompt), _SHORTEST_PROMPT, self.context, factor=4)
+        tokens = np.array([prompt + [0] * (width - len(prompt))], np.int32)
+        length = np.array([len(prompt)], np.int32)
+        return self._compiled["read", width](self._stepper.weights, tokens, length)
+
+    def score_prompt(self, prompt: list[int], hidden: Any) -> Scores:
+        """Of each token but the first."""
+        count, hidden, parts = len(prompt) - 1, jax.device_get(hidden), []
+        for start in range(0, max(count, 1), self._chunk):
+            places = np.minimum(np.arange(start, start + self._chunk), max(count - 1, 0))
+            chunk = jax.tree.map(functools.partial(np.take, indices=places, axis=1), hidden)
+            targets = np.array([*prompt, 0], np.int32)[places + 1]
+            parts.append(self._compiled[("score",)](self._stepper.weights[1], chunk, targets))
+        return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts)
+
+    def step(
+        self, cache: Any, shape: tuple[int, int], tokens: np.ndarray, positions: np.ndarray
+    ) -> tuple[jax.Array, Any]:
+        return self._compiled["step", *shape](self._stepper.weights, cache, tokens, positions)
+
+    def choose(self, logits: jax.Array, choosing: Choosing) -> tuple[np.ndarray, Scores]:
+        """`seen` and `bias` may be None, if no row has any."""
+        rows = len(logits)
+        choosing = choosing._replace(
+            seen=self._blank(rows, "bool") if choosing.seen is None else choosing.seen,
+            bias=self._blank(rows, "float32") if choosing.bias is None else choosing.bias,
+        )
+        return jax.device_get(self._compiled["choose", rows](logits, choosing))
+
+    def empty_cache(self, shape: tuple[int, int]) -> Any:
+        return jax.tree.map(lambda x: _zeros(x.shape, x.dtype, x.sharding), self._cache_like(shape))
+
+    def copy_row(self, cache: Any, row: int, source: Any, source_row: int) -> Any:
+        """Copies as much as fits of one row of `source`. It takes the place of `cache`."""
+        return jax.tree.map(
+            lambda x, y: _copy_row(x, np.int32(row), y, np.int32(source_row), x.sharding),
+            cache,
+            source,
+        )
+
+    def _blank_array(self, rows: int, dtype: str) -> jax.Array:
+        return _zeros((rows, self.vocab), np.dtype(dtype), self._whole)
+
+    def _cache_like(self, shape: tuple[int, int], is_prompt: bool = False) -> Any:
+        (rows, capacity), mesh = shape, self._stepper.mesh
+        is_split = not is_prompt and rows % shard_count(mesh, "batch") == 0
+        sharding = NamedSharding(mesh, spec("batch")) if is_split else self._whole
+
+        def like(x: Any) -> jax.ShapeDtypeStruct:
+            rest = (x.shape[1], capacity, x.shape[3]) if x.ndim == 4 else x.shape[1:]
+            return jax.ShapeDtypeStruct((rows, *rest), x.dtype, sharding=sharding)
+
+        return jax.tree.map(like, self._one_cache)
+
+    def _prefill(self, weights: Any, tokens: jax.Array, lengths: jax.Array) -> Any:
+        model, width = self._stepper.model, tokens.shape[1]
+        logits, (cache, _), hidden = prefill(model, weights, None, tokens, lengths, width)
+        return logits, cache, hidden
+
+    def _step(self, weights: Any, cache: Any, tokens: jax.Array, positions: jax.Array) -> Any:
+        return next_logits(self._stepper.model, weights, (cache, None), tokens, positions)
+
+    def _choose(self, logits: jax.Array, given: Choosing) -> tuple[jax.Array, Scores]:
+        allowed = self.constraints.apply(
+            logits + given.bias, given.lengths, given.draws[:, 2], given.remaining, given.history
+        )
+        tokens = choose_each(given.settings, allowed, given.seen, given.draws)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_scores, logits, tokens))
+        return tokens, jax.lax.cond(given.wants_scores, _scores, lambda *_: blank, logits, tokens)
+
+    def _compile(self, hidden: Any) -> None:
+        weights, whole = self._stepper.weights, self._whole
+
+        def array(*shape: int, dtype: Any = "int32") -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
+
+        widths = sizes_up_to(_SHORTEST_PROMPT, self.context)
+        all_rows = sizes_up_to(1, self.most_rows)
+        shapes = list(itertools.product(all_rows, sizes_up_to(_SHORTEST_CACHE, self.context)))
+        jobs: dict[tuple[Any, ...], tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = {}
+        for width in widths:
+            jobs["read", width] = self._prefill, (weights, array(1, width), array(1)), {}
+        for rows, capacity in shapes:
+            cache = self._cache_like((rows, capacity))
+            results = whole, jax.tree.map(lambda x: x.sharding, cache)
+            how: dict[str, Any] = {"out_shardings": results, "donate_argnums": 1}
+            jobs["step", rows, capacity] = (
+                self._step,
+                (weights, cache, array(rows), array(rows)),
+                how,
+            )
+        for rows in all_rows:
+            logits = array(rows, self.vocab, dtype="float32")
+            choosing = Choosing(
+                settings=array(rows, 4, dtype="float32"),
+                draws=array(rows, 3, dtype="uint32"),
+                lengths=array(rows),
+                remaining=array(rows),
+                seen=array(rows, self.vocab, dtype="bool"),
+                bias=logits,
+                history=array(rows, self.context) if self.constraints.no_repeat_ngram else None,
+                wants_scores=array(dtype="bool"),
+            )
+            jobs["choose", rows] = self._choose, (logits, choosing), {}
+            self._blank(rows, "bool"), self._blank(rows, "float32")
+        chunk = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype), hidden)
+        jobs[("score",)] = _prompt_scores, (weights[1], chunk, array(self._chunk)), {}
+
+        with ThreadPoolExecutor(_COMPILERS) as pool, jax.set_mesh(self._stepper.mesh):
+            futures = {}
+            for name, (function, arguments, how) in jobs.items():
+                jitted = jax.jit(function, **how) if how else jax.jit(function, out_shardings=whole)
+                futures[name] = pool.submit(jitted.lower(*arguments).compile)
+            with console.progress("compiling", len(futures)) as show:
+                for name, future in futures.items():
+                    self._compiled[name] = future.result()
+                    show(len(self._compiled), "")
+        self._try_copies(shapes, widths)
+
+    def _try_copies(self, shapes: list[tuple[int, int]], widths: list[int]) -> None:
+        """Compiles `copy_row` from any cache to any other, by running it on one layer of each."""
+        targets = [self._cache_like(shape) for shape in shapes]
+        prompts = [self._cache_like((1, width), is_prompt=True) for width in widths]
+        pairs = itertools.product(targets, targets + prompts)
+        leaves = (zip(*map(jax.tree.leaves, pair), strict=True) for pair in pairs)
+        for pair in set(itertools.chain.from_iterable(leaves)):
+            target, source = (_zeros(x.shape, x.dtype, x.sharding) for x in pair)
+            self.copy_row(target, 0, source, 0).block_until_ready()
+
+
+def _scores(logits: jax.Array, tokens: jax.Array) -> Scores:
+    scores = jax.nn.log_softmax(logits)
+    own = jnp.take_along_axis(scores, tokens[:, None], -1)[:, 0]
+    return Scores(own, *jax.lax.top_k(scores, MOST_ALTERNATIVES))
+
+
+def _prompt_scores(head: Any, hidden: Any, targets: jax.Array) -> Scores:
+    return _scores(head.logits(hidden)[0], targets)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), sharding)
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
+def _copy_row(target: Any, row: Any, source: Any, source_row: Any, sharding: Any) -> jax.Array:
+    part = jax.lax.dynamic_slice_in_dim(source, source_row, 1)
+    part = part[:, :, : target.shape[2]] if part.ndim == 4 else part
+    copied = jax.lax.dynamic_update_slice(target, part, (row, *[np.int32(0)] * (part.ndim - 1)))
+    return jax.lax.with_sharding_constraint(copied, sharding)

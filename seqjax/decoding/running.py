@@ -1,0 +1,132 @@
+"""A batch that sequences join and leave between tokens. Each has its own settings."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from seqjax.decoding.generation import as_history, mark_seen
+from seqjax.decoding.programs import Choosing, Programs, Scores
+from seqjax.decoding.sampling import Sampling
+
+
+class Bias(NamedTuple):
+    """What is added to the logits, as OpenAI's API defines it."""
+
+    tokens: Mapping[int, float] = {}
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def of(self, generated: Sequence[int], vocab: int) -> np.ndarray:
+        counts = np.bincount(np.array(generated, int), minlength=vocab).astype(float)
+        bias = -self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
+        bias[list(self.tokens)] += list(self.tokens.values())
+        return bias.astype(np.float32)
+
+
+@dataclass(eq=False)
+class Running:
+    """One sequence. Its tokens depend on these fields, and on no other sequence."""
+
+    prompt: list[int]
+    limit: int
+    """The most new tokens. With the prompt, all but the last must fit the context."""
+    sampling: Sampling
+    seed: int = 0
+    number: int = 0
+    """Sequences with the same seed differ by it."""
+    bias: Bias = field(default_factory=Bias)
+    wants_scores: bool = False
+    wants_prompt_scores: bool = False
+    generated: list[int] = field(default_factory=list)
+    scores: Scores | None = None
+    """Of the newest token, under the model as it is, before any setting acts."""
+    prompt_scores: Scores | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+
+class RunningBatch:
+    """Call `join` or `step`, and then `leave` for each sequence that has ended."""
+
+    def __init__(self, programs: Programs):
+        self._programs = programs
+        self._rows: list[Running | None] = []
+        self._cache: Any = None
+        self._shape = 0, 0
+
+    @property
+    def members(self) -> list[Running]:
+        return [sequence for sequence in self._rows if sequence]
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.members) < self._programs.most_rows
+
+    def has_ended(self, sequence: Running) -> bool:
+        is_at_limit = len(sequence.generated) >= sequence.limit
+        return is_at_limit or sequence.generated[-1] in self._programs.constraints.end_ids
+
+    def join(self, sequence: Running) -> None:
+        """Reads the prompt, and adds the first token."""
+        logits, cache, hidden = self._programs.read(sequence.prompt)
+        if sequence.wants_prompt_scores:
+            sequence.prompt_scores = self._programs.score_prompt(sequence.prompt, hidden)
+        if sequence.limit:
+            self._add_tokens(logits, [sequence])
+        if not self.has_ended(sequence):
+            self._fit([*self.members, sequence])
+            self._rows[row := self._rows.index(None)] = sequence
+            self._cache = self._programs.copy_row(self._cache, row, cache, 0)
+
+    def step(self) -> None:
+        """Adds a token to each member."""
+        self._fit(self.members)
+        # An empty row computes too, and nothing comes of it.
+        state = [(each.generated[-1], each.length - 1) if each else (0, 0) for each in self._rows]
+        tokens, positions = np.array(state, np.int32).T
+        logits, self._cache = self._programs.step(self._cache, self._shape, tokens, positions)
+        self._add_tokens(logits, self._rows)
+
+    def leave(self, sequence: Running) -> None:
+        self._rows = [None if each is sequence else each for each in self._rows]
+        if not self.members:
+            self._rows, self._cache, self._shape = [], None, (0, 0)
+
+    def _fit(self, sequences: Sequence[Running]) -> None:
+        """Moves the members to the smallest cache that holds these sequences."""
+        shape = self._programs.shape_for(len(sequences), max(each.length for each in sequences))
+        if shape != self._shape:
+            cache, members = self._programs.empty_cache(shape), self.members
+            for row, member in enumerate(members):
+                cache = self._programs.copy_row(cache, row, self._cache, self._rows.index(member))
+            self._rows = [*members, *[None] * (shape[0] - len(members))]
+            self._cache, self._shape = cache, shape
+
+    def _add_tokens(self, logits: jax.Array, rows: Sequence[Running | None]) -> None:
+        programs, idle = self._programs, Running([0], 0, Sampling(temperature=0))
+        each = [sequence or idle for sequence in rows]
+        texts = [x.prompt + x.generated for x in each]
+        is_penalised = any(x.sampling.repetition_penalty != 1 for x in each)
+        has_bias = any(any(x.bias) for x in each)
+        choosing = Choosing(
+            settings=np.array([dataclasses.astuple(x.sampling) for x in each], np.float32),
+            draws=np.array([(x.seed, x.number, len(x.generated)) for x in each], np.uint32),
+            lengths=np.array([x.length for x in each], np.int32),
+            remaining=np.array([x.limit - len(x.generated) for x in each], np.int32),
+            seen=mark_seen(texts, programs.vocab, programs.constraints) if is_penalised else None,
+            bias=np.stack([x.bias.of(x.generated, programs.vocab) for x in each])
+            if has_bias
+            else None,
+            history=as_history(texts, programs.context, programs.constraints),
+            wants_scores=np.array(any(x.wants_scores for x in each)),
+        )
+        tokens, scores = programs.choose(logits, choosing)
+        for row, sequence in enumerate(each):
+            sequence.generated.append(int(tokens[row]))
+            sequence.scores = Scores(*(part[row] for part in scores))

@@ -1,0 +1,1 @@
+"""`seqjax serve`: a model behind OpenAI's API, and a page to try it in."""

@@ -1,0 +1,224 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import importlib.resources
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+
+from seqjax.errors import UserError
+from seqjax.inference.runtime import Runtime
+from seqjax.serving import guards, requests
+from seqjax.serving.generating import Generator, Reply
+from seqjax.serving.predicting import Answerer
+from seqjax.serving.replies import ChatForm, CompletionForm, Form
+from seqjax.serving.run_view import describe_run, run_folder_of
+from seqjax.serving.settings import Refusal, Settings, invalid
+from seqjax.serving.worker import Ticket, Worker
+from seqjax.tasks.lm.predictor import Completer
+
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+_MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class Service:
+    """A model that is ready: making one compiles it."""
+
+    def __init__(self, runtime: Runtime, model: str, settings: Settings):
+        self.settings, self._runtime, self._run = settings, runtime, run_folder_of(model)
+        self.name = os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
+        self._created = int(time.time())
+        self._generator: Generator | None = None
+        self._answerer: Answerer | None = None
+        if isinstance(runtime.predictor, Completer):
+            runtime.keep_only_for_generating()
+            self._generator = Generator(runtime.predictor, settings)
+            self.worker = Worker(self._generator.batch, settings.max_batch + settings.max_queue)
+        else:
+            self._answerer = Answerer(runtime, settings)
+            self._answerer.warm_up()
+            self.worker = Worker(None, 1 + settings.max_queue)
+
+    @property
+    def generator(self) -> Generator:
+        if not self._generator:
+            raise self._wrong_route("/predict")
+        return self._generator
+
+    @property
+    def answerer(self) -> Answerer:
+        if not self._answerer:
+            raise self._wrong_route("/v1/completions or /v1/chat/completions")
+        return self._answerer
+
+    def _wrong_route(self, right: str) -> Refusal:
+        message = f"this route is not for a {self._runtime.config.task} model. Use {right}."
+        return invalid(message, code="wrong_route")
+
+    async def health(self) -> Response:
+        return JSONResponse({"status": "ok"} | self.worker.load())
+
+    async def info(self) -> Response:
+        """What the page needs."""
+        found: dict[str, Any] = {"model": self.name, "kind": self._runtime.predictor.kind}
+        found["has_run"] = bool(self._run)
+        if self._generator:
+            sampling = vars(self._generator.usual.sampling)
+            return JSONResponse(found | sampling | {"max_tokens": self._generator.most_new})
+        return JSONResponse(found | {"has_probabilities": self.answerer.has_probabilities})
+
+    async def run(self) -> Response:
+        if not self._run:
+            raise Refusal(404, "not_found", "the model is not a run folder.")
+        return JSONResponse(await run_in_threadpool(describe_run, self._run))
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._model()]})
+
+    async def model(self, name: str) -> Response:
+        if name != self.name:
+            raise Refusal(404, "model_not_found", f"this server has one model: {self.name}.")
+        return JSONResponse(self._model())
+
+    def _model(self) -> dict[str, Any]:
+        return {"id": self.name, "object": "model", "created": self._created, "owned_by": "seqjax"}
+
+    async def chat(self, request: Request) -> Response:
+        body = requests.parse(requests.Chatting, await guards.read_body(request, self.settings))
+        if body.top_logprobs and not body.logprobs:
+            raise invalid('"top_logprobs" needs "logprobs": true.', "top_logprobs")
+        limit = (
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        )
+        prompt, ticket = await run_in_threadpool(self.generator.chat_prompt, body), Ticket()
+        alternatives = body.top_logprobs if body.logprobs else None
+        reply = self.generator.reply(ticket, body, [prompt], limit, alternatives)
+        form = ChatForm(self.name, reply, body.logprobs)
+        return await self._generate(request, ticket, body, reply, form)
+
+    async def complete(self, request: Request) -> Response:
+        body = requests.parse(requests.Completing, await guards.read_body(request, self.settings))
+        generator, ticket = self.generator, Ticket()
+        if isinstance(body.prompt, list) and not all(isinstance(x, int) for x in body.prompt):
+            self.worker.require_places(len(body.prompt) * body.n)
+        usual = min(_COMPLETION_TOKENS, generator.most_new)
+        limit = usual if body.max_tokens is None else body.max_tokens
+        prompts = await run_in_threadpool(generator.prompts, body.prompt)
+        reply = generator.reply(ticket, body, prompts, limit, body.logprobs, body.echo)
+        form = CompletionForm(self.name, reply, body.logprobs is not None)
+        return await self._generate(request, ticket, body, reply, form)
+
+    async def _generate(
+        self, request: Request, ticket: Ticket, body: requests.Generating, reply: Reply, form: Form
+    ) -> Response:
+        self.worker.submit(ticket, reply.work)
+        if not body.stream:
+            with _while_connected(request, ticket):
+                return JSONResponse(await form.whole())
+        # The watch starts now, as a response that is never begun would never start it.
+        watching = contextlib.ExitStack()
+        watching.enter_context(_while_connected(request, ticket))
+
+        async def events() -> AsyncIterator[str]:
+            with watching:
+                async for event in form.events(body.stream_options.include_usage):
+                    yield event
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+
+    async def embed(self, request: Request) -> Response:
+        body = requests.parse(requests.Embedding, await guards.read_body(request, self.settings))
+        work = await run_in_threadpool(self.answerer.embedding, body, self.name)
+        return JSONResponse(await self._answer(request, work))
+
+    async def predict(self, request: Request) -> Response:
+        body = requests.parse(requests.Predicting, await guards.read_body(request, self.settings))
+        work = await run_in_threadpool(self.answerer.prediction, body)
+        return JSONResponse(await self._answer(request, work))
+
+    async def translate(self, request: Request) -> Response:
+        """Seq2SeqSharp's route."""
+        if self._runtime.predictor.kind != "translation":
+            raise self._wrong_route("/v1/completions" if self._generator else "/predict")
+        if (text := request.query_params.get("input")) is None:
+            raise invalid("give the text to translate as ?input=TEXT.", "input")
+        work = await run_in_threadpool(self.answerer.prediction, requests.Predicting(inputs=[text]))
+        (found,) = (await self._answer(request, work))["predictions"]
+        return PlainTextResponse(found["target"], headers={"X-Content-Type-Options": "nosniff"})
+
+    async def _answer(self, request: Request, work: Callable[[], Any]) -> Any:
+        self.worker.submit(ticket := Ticket(), [work])
+        with _while_connected(request, ticket):
+            return await ticket.receive()
+
+
+@contextlib.contextmanager
+def _while_connected(request: Request, ticket: Ticket) -> Iterator[None]:
+    """Cancels the ticket's work when the client goes away, or when the reply ends in any way."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        ticket.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        ticket.cancel()
+
+
+def build_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)  # Its own documentation pages load scripts from the network.
+
+    async def allowed(request: Request) -> None:
+        guards.require_allowed(request, service.settings)
+
+    guarded = APIRouter(dependencies=[Depends(allowed)])
+    guarded.get("/v1/models")(service.models)
+    guarded.get("/v1/models/{name:path}")(service.model)
+    guarded.post("/v1/chat/completions")(service.chat)
+    guarded.post("/v1/completions")(service.complete)
+    guarded.post("/v1/embeddings")(service.embed)
+    guarded.post("/predict")(service.predict)
+    guarded.get("/Seq2Seq/Translate")(service.translate)
+    guarded.get("/info")(service.info)
+    guarded.get("/run")(service.run)
+    app.include_router(guarded)
+    app.get("/health")(service.health)
+    for file in importlib.resources.files("seqjax.serving").joinpath("page").iterdir():
+        path = "/" if file.name == "index.html" else f"/page/{file.name}"
+        app.get(path)(_static(file.read_bytes(), _MEDIA[os.path.splitext(file.name)[1]]))
+    for kind in (Refusal, UserError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+def _static(content: bytes, media_type: str) -> Callable[[], Any]:
+    async def send() -> Response:
+        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
+
+    return send
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"there is no route {request.method} {request.scope['path'][:100]}."
+        error = Refusal(error.status_code, "not_found", message)
+    refusal = error if isinstance(error, Refusal) else invalid(str(error))
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refusal.status)
+    return JSONResponse(refusal.body(), refusal.status, headers)

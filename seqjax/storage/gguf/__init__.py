@@ -1,0 +1,1 @@
+"""Exports in GGUF, the format of llama.cpp and Ollama."""
