@@ -244,10 +244,15 @@ def accuracy(scratch: pathlib.Path, options: argparse.Namespace) -> None:
     print(f"seqjax trained for {time.monotonic() - started:.0f} s")
     model = seqjax.load(run)
     print("test", model.evaluate(test_file))
-    answers = model.predict([row["prompt"] for row in test[:16]], max_new_tokens=128)
+    show_answers("after DPO", model, test)
+    show_answers("before", seqjax.load(MODEL), test)
+
+
+def show_answers(title: str, model, rows: list[dict]) -> None:
+    answers = model.predict([row["prompt"] for row in rows[:16]], max_new_tokens=128)
     stopped = sum(len(model.tokenizer.encode(answer)) < 120 for answer in answers)
-    print(f"{stopped} of {len(answers)} answers stop within 120 tokens")
-    for row, answer in zip(test, answers[:8], strict=False):
+    print(f"{title}: {stopped} of {len(answers)} greedy answers stop within 120 tokens")
+    for row, answer in zip(rows, answers[:8], strict=False):
         print(repr(row["prompt"][0]["content"]), "->", repr(answer))
 
 

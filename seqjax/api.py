@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from seqjax import outages
+from seqjax import arguments, outages
 from seqjax.errors import UserError
 from seqjax.texts import Texts, as_paths
 
@@ -39,6 +39,8 @@ def prepare(
     from seqjax.config.loading import load_config
     from seqjax.config.validation import validate_data, validate_for_task
 
+    arguments.require(out=out, task=task)
+    arguments.check(tokenizer=tokenizer, overrides=overrides)
     chosen = values.flatten(overrides or {})
     if tokenizer is not None:
         chosen["data.tokenizer"] = os.fspath(tokenizer)
@@ -131,6 +133,7 @@ def batches(
     Each is a dictionary of NumPy arrays with a row for each sequence. Raw files are prepared in a
     temporary folder, with the tokenizer of `init` if there is one.
     """
+    arguments.require(start=start)
     if start < 0:
         raise UserError(f"start must be 0 or more, but is {start}.")
     with as_paths(data) as paths:
@@ -149,6 +152,9 @@ def load(model: PathLike, *, overrides: Mapping[str, Any] | None = None) -> Mode
 
     `overrides` sets how it runs here: `mesh.*`, `precision.*`, `performance.*`, `batch.tokens`.
     """
+    arguments.require(model=model)
+    arguments.check(overrides=overrides)
+
     from seqjax.inference.runtime import open_runtime
     from seqjax.loaded_model import Model
 
@@ -172,6 +178,9 @@ def open_project(
     from seqjax.config.loading import DATA_SUFFIXES, default_run_folder, own_settings
     from seqjax.config.project import Project
 
+    arguments.check(overrides=overrides, out=out, init=init, branch=branch)
+    if not (isinstance(config, str | os.PathLike | None) or hasattr(config, "keys")):
+        raise arguments.wrong_type("config", "a preset, a path or a dictionary", config)
     name = os.fspath(config) if isinstance(config, str | os.PathLike) else ""
     asked = Project(
         {} if config is None else config,

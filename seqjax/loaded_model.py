@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax import files
+from seqjax import arguments, files
 from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS, Config
 from seqjax.decoding.stepper import on_every_device
 from seqjax.errors import UserError
@@ -127,6 +127,7 @@ class Model:
 
         A language model gives the prompt and its sampled continuation.
         """
+        arguments.require(prompt=prompt)
         text = ""
         for piece in self._predictor.generate(prompt, self._checked(options)):
             text += piece
@@ -171,12 +172,14 @@ class Model:
         **options: Any,
     ) -> dict[str, Any]:
         """The metrics of `seqjax eval --json`. Its other flags are options here."""
+        arguments.check(benchmark=benchmark, limit=limit, **options)
         with as_paths(data) as paths:
             request = EvalRequest(files.as_list(paths), benchmark, limit, _given(options))
             with open_eval_set(self._runtime, request) as eval_set:
                 return eval_set.score(self._runtime.params)
 
     def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        arguments.check(**options)
         self._predictor.check(options := _given(options), iter(()))
         return options
 
@@ -193,4 +196,15 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 def _numbered(items: Inputs) -> Iterator[Input]:
     if isinstance(items, str):
         raise UserError("expected a list of texts, but got one text. Put it in a list.")
-    return (Input(f"text {number}", item) for number, item in enumerate(items, 1))
+    if isinstance(items, Mapping) or not isinstance(items, Iterable):
+        raise arguments.wrong_type("the inputs", "a list", items)
+    return (_as_input(f"text {number}", item) for number, item in enumerate(items, 1))
+
+
+def _as_input(where: str, item: Any) -> Input:
+    """A text, a chat, or a sequence of texts or of a vector's numbers."""
+    if not isinstance(item, str | Mapping):
+        parts = list(item) if isinstance(item, Iterable) and not isinstance(item, bytes) else [None]
+        if any(part is None for part in parts):
+            raise arguments.wrong_type(where, "a text", item)
+    return Input(where, item)

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from seqjax.arguments import wrong_type
 from seqjax.errors import UserError
 
 
@@ -37,6 +38,10 @@ class Texts:
 def as_paths(data: Any) -> Iterator[Any]:
     """`Texts` as a temporary file, in which line n is item n. Paths pass through as they are."""
     if not isinstance(data, Texts):
+        paths = data if isinstance(data, list | tuple) else ()
+        are_paths = all(isinstance(path, str | os.PathLike) for path in paths)
+        if not (are_paths and isinstance(data, Iterable | os.PathLike | None)):
+            raise wrong_type("the data", "a path, a list of paths or seqjax.Texts", data)
         yield data
         return
     with tempfile.TemporaryDirectory(prefix="seqjax-") as folder:

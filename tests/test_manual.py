@@ -18,14 +18,17 @@ from seqjax import files
 from seqjax.cli.main import COMMANDS, parse, run
 from seqjax.config import loading, values
 from seqjax.tokenizers import hub
+from tests.chats import turns
 from tests.examples import english, phrases, write_csv, write_lines, write_task
+from tests.gguf_models import write_model
 from tests.guards.samples import copy_sample
 from tests.support import sentences, write_corpus, write_rows
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Commands with these need a cloud, a scheduler or a published benchmark. They are only parsed.
-PARSE_ONLY = ("gs://", "launch ", "--benchmark", "--follow")
+# Commands with these need a cloud, a scheduler or a published benchmark, or never end.
+# They are only parsed.
+PARSE_ONLY = ("gs://", "launch ", "serve ", "--benchmark", "--follow")
 SHRUNK = {"model.layers": 1, "model.decoder_layers": 0, "model.width": 16, "model.heads": 2}
 SHRUNK |= {"model.context": 64, "batch.length": 0, "batch.tokens": 256, "batch.buckets": 1}
 SHRUNK |= dict.fromkeys(loading.LENGTH_KEYS, 0) | {"train.steps": 1, "precision.compute": "float32"}
@@ -104,6 +107,11 @@ def write_inputs(folder):
     write_corpus(folder / "held-out.jsonl", text[:2])
     for name in ("qa", "train", "valid"):
         write_rows(folder / f"{name}.jsonl", [{"prompt": "a ", "completion": t} for t in text[:9]])
+    chats = [{"messages": turns("a cat", answer)} for answer in text[:9]]
+    write_rows(folder / "chats.jsonl", chats)
+    asked = [{"prompt": turns("a cat"), "chosen": answer, "rejected": "a"} for answer in text[:9]]
+    for name in ("preferences", "held-out-preferences"):
+        write_rows(folder / f"{name}.jsonl", asked)
     for name in ("corpus/train", "corpus/test", "new"):
         for side, language in enumerate(("de", "en")):
             count = 40 if "train" in name else 2
@@ -135,13 +143,22 @@ def gpt(trained, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def chat_gpt(tmp_path_factory):
+    """The same for a chat model, whose tokenizer can spell its template."""
+    folder = tmp_path_factory.mktemp("hub")
+    own = write_model("llama", folder / "own", layers=1)
+    assert run(["export", str(own), "--out", str(folder / "chat"), "--format", "hf"]) == 0
+    return folder / "chat"
+
+
+@pytest.fixture(scope="module")
 def finished_runs(tmp_path_factory):
     """Copies of the runs of TRAINING_COMMANDS, so that a process trains each of them once."""
     return tmp_path_factory.mktemp("finished")
 
 
 @pytest.fixture
-def tiny_models(gpt, bert, monkeypatch, tmp_path_factory):
+def tiny_models(gpt, chat_gpt, bert, monkeypatch, tmp_path_factory):
     """Shrinks every config, and answers for the hub with tiny local models."""
     load_config = loading.load_config
 
@@ -157,12 +174,12 @@ def tiny_models(gpt, bert, monkeypatch, tmp_path_factory):
         return values.update(config, SHRUNK | size | settle | {"train.steps": 1 + is_extended})
 
     monkeypatch.setattr(loading, "load_config", load_shrunk)
-    stand_ins = {"gpt": gpt} | {
+    stand_ins = {"gpt": gpt, "SmolLM2": chat_gpt} | {
         word: copy_sample(sample, tmp_path_factory.mktemp("hub") / sample)[0]
         for word, sample in {"t5": "t5", "NER": "bert_tagger"}.items()
     }
 
-    def download(name, _):
+    def download(name, *_):
         return files.Path(next((stand_ins[word] for word in stand_ins if word in name), bert))
 
     monkeypatch.setattr(hub, "download", download)

@@ -1,24 +1,34 @@
 """Flags that several commands share."""
 
 import argparse
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from seqjax.api import open_project
+from seqjax.config.loading import preset_names
 from seqjax.errors import UserError
 
 if TYPE_CHECKING:
     from seqjax.config.project import Project
+
+Flags = argparse.ArgumentParser | argparse._ArgumentGroup
 
 _PREFIX = "--config."
 _OUTPUTS = ("out", "output", "plot", "hlo")
 _INPUT_FILES = ("config", "plugin", "data", "input", "prefixes", "input_pieces", "output_pieces")
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Keeps the names of presets and flags whole."""
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any):
         # An abbreviation that works today would break when a similar flag is added.
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}.\nSee `{self.prog} --help`.")
@@ -48,7 +58,7 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     parser.epilog = f"--config.KEY=VALUE sets a config key, as in --config.{example}"
 
 
-def add_paths(parser: argparse.ArgumentParser, flag: str, doc: str, required: bool = False) -> None:
+def add_paths(parser: Flags, flag: str, doc: str, required: bool = False) -> None:
     parser.add_argument(
         flag, nargs="+", action="extend", metavar="PATH", help=doc, required=required
     )
@@ -71,7 +81,7 @@ def add_model(parser: argparse.ArgumentParser, example: str = "precision.compute
     add_overrides(parser, example)
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: Flags) -> None:
     parser.add_argument("--encoding", help="encoding of raw text files (default: utf-8)")
     parser.add_argument(
         "--columns",
@@ -80,7 +90,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_languages(parser: argparse.ArgumentParser) -> None:
+def add_languages(parser: Flags) -> None:
     parser.add_argument(
         "--source-lang",
         metavar="SUFFIX",
@@ -103,8 +113,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "config",
         nargs="?",
         metavar="CONFIG",
-        help="a preset such as demo; a .py, .json or .yaml file, such as RUN/config.json; a "
-        "Seq2SeqSharp .json or a PaddleRec .yaml",
+        help="a .py, .json or .yaml file, such as RUN/config.json; a Seq2SeqSharp .json or a "
+        f"PaddleRec .yaml; or a preset: {', '.join(preset_names())}",
     )
     add_plugins(parser)
 

@@ -15,27 +15,31 @@ from seqjax.cli.options import (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    add_paths(parser, "--data", "a prepared folder, or raw files")
-    add_paths(parser, "--valid", "validation data (default: a seeded random sample of --data)")
-    parser.add_argument(
+    data = parser.add_argument_group("data")
+    add_paths(data, "--data", "raw files, a prepared folder, or a data set on the Hugging Face hub")
+    add_paths(
+        data, "--valid", "validation data (default: files named so in --data, or a seeded sample)"
+    )
+    add_reading(data)
+    add_languages(data)
+    run = parser.add_argument_group("the run")
+    run.add_argument(
         "--out",
         metavar="RUN",
         help="the run folder (default: runs/CONFIG); without a CONFIG, the run to continue",
     )
-    parser.add_argument(
+    run.add_argument(
+        "--init", metavar="MODEL", help="start from this model's weights and tokenizer"
+    )
+    run.add_argument(
         "--branch",
         metavar="RUN/checkpoints/STEP",
         help="go on from this checkpoint in a new folder, under another schedule or length; "
         "CONFIG and --data default to that run's",
     )
-    parser.add_argument(
-        "--init", metavar="MODEL", help="start from this model's weights and tokenizer"
-    )
-    parser.add_argument(
+    run.add_argument(
         "--profile", action="store_true", help="profile a few steps, and report where the time goes"
     )
-    add_reading(parser)
-    add_languages(parser)
     add_overrides(parser, "train.steps=5000")
 
 

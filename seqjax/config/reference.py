@@ -1,30 +1,53 @@
 """Writes the config reference: python -m seqjax.config.reference > docs/config.md"""
 
+from typing import Any
+
 from seqjax.config.schema import KEYS
 
 _HEAD = """# Config keys
 
 Set a key in a config file, with `--config.KEY=VALUE`, or in `overrides` from Python. A key that takes comma-separated items also takes a list. `python -m seqjax.config.reference` writes this page.
 
-| Key | Default | May change on resume | Meaning |
-|---|---|---|---|"""  # noqa: E501
+| Section | Sets |
+|---|---|"""  # noqa: E501
+_SECTIONS = {
+    "general": "the task and the seed",
+    "data": "how raw files are read and tokenized",
+    "model": "the architecture",
+    "batch": "the size of a step, and how examples are put into it",
+    "mesh": "how the devices share the work",
+    "precision": "the number formats",
+    "performance": "speed and memory; none of these changes a result beyond rounding",
+    "loss": "what training minimises",
+    "optimizer": "the optimizer and its learning rate schedule",
+    "decode": "an encoder-decoder's defaults for writing text",
+    "train": "the length of a run, validation, checkpoints and logs",
+    "online": "training on data that arrives day by day",
+}
 
 
 def reference() -> str:
-    rows = [_HEAD]
-    for key, field in KEYS.items():
-        if "plugin" in field.metadata:
-            continue
-        default = "" if field.default == "" else f"`{field.default}`"
-        choices = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ()) if choice)
-        meaning = field.metadata["doc"] + (f" ({choices})" if choices else "")
-        if tasks := field.metadata.get("tasks"):
-            meaning += f"; for {', '.join(tasks)}"
-        if field.metadata.get("blocks"):
-            meaning += "; for Transformers"
-        may_change = "yes" if field.metadata["may_change_on_resume"] else ""
-        rows.append(f"| `{key}` | {default} | {may_change} | {meaning} |")
-    return "\n".join(rows)
+    lines = [_HEAD, *(f"| [{name}](#{name}) | {what} |" for name, what in _SECTIONS.items())]
+    for section in _SECTIONS:
+        lines += [f"\n## {section}\n", "| Key | Default | May change on resume | Meaning |"]
+        lines.append("|---|---|---|---|")
+        for key, field in KEYS.items():
+            if (key.rpartition(".")[0] or "general") == section and "plugin" not in field.metadata:
+                lines.append(_row(key, field))
+    return "\n".join(lines)
+
+
+def _row(key: str, field: Any) -> str:
+    default = "" if field.default == "" else f"`{field.default}`"
+    choices = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ()) if choice)
+    meaning = field.metadata["doc"] + (f" ({choices})" if choices else "")
+    if tasks := field.metadata.get("tasks"):
+        meaning += f"; for {', '.join(tasks)}"
+    if field.metadata.get("blocks"):
+        meaning += "; for Transformers"
+    may_change = "yes" if field.metadata["may_change_on_resume"] else ""
+    meaning = meaning.replace("|", "\\|")
+    return f"| `{key}` | {default} | {may_change} | {meaning} |"
 
 
 if __name__ == "__main__":

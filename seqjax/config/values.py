@@ -19,6 +19,46 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+# What nanoGPT, transformers and others call our keys.
+_OTHER_NAMES = {
+    "optimizer.learning_rate": "lr max_lr peak_lr",
+    "optimizer.final_rate": "min_lr",
+    "optimizer.warmup": "warmup_iters warmup_steps warmup_ratio",
+    "optimizer.schedule": "scheduler lr_scheduler lr_scheduler_type",
+    "optimizer.weight_decay": "wd",
+    "optimizer.clip_norm": "grad_clip max_grad_norm clip",
+    "optimizer.epsilon": "eps adam_epsilon",
+    "train.trackers": "wandb wandb_log wandb_project mlflow report_to",
+    "train.steps": "max_iters max_steps iters num_steps",
+    "train.epochs": "num_train_epochs num_epochs max_epochs",
+    "train.eval_every": "eval_interval eval_steps",
+    "train.log_every": "log_interval logging_steps",
+    "train.checkpoint_every": "save_steps save_every",
+    "train.keep": "save_total_limit",
+    "batch.tokens": "batch_size size per_device_train_batch_size total_batch_size",
+    "batch.accumulate": "gradient_accumulation_steps grad_accum",
+    "model.context": "block_size seq_len max_seq_len max_length max_position_embeddings",
+    "model.layers": "n_layer n_layers num_layers num_hidden_layers depth",
+    "model.heads": "n_head n_heads num_heads num_attention_heads",
+    "model.kv_heads": "n_kv_head num_key_value_heads",
+    "model.width": "n_embd d_model dim hidden_size",
+    "model.mlp_width": "d_ff intermediate_size",
+    "model.rotary_base": "rope_theta",
+    "model.lora_rank": "lora lora_r",
+    "precision.compute": "dtype bf16",
+    "precision.frozen": "load_in_4bit load_in_8bit quantization",
+    "performance.remat": "gradient_checkpointing",
+}
+# Far beyond any run. Larger numbers would overflow, or take the checks themselves for ever.
+_LARGEST = {
+    "batch.accumulate": 2**20,
+    "model.layers": 2**12,
+    "model.decoder_layers": 2**12,
+    "model.bigram_buckets": 2**31 - 1,
+    "model": 2**24,
+    "batch": 2**31 - 1,
+    "mesh": 2**20,
+}
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,13 +133,16 @@ def _checked(key: str, given: Any) -> Any:
         given = _joined(key, given)
     try:
         value = _convert(given, kind)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise UserError(f"{key} must be {_KINDS[kind]}, but is {given!r}.") from None
     if "choices" in rules and value not in rules["choices"]:
         hint = suggest(value, rules["choices"])
         if isinstance(rules["choices"], Registry):
             hint += " If it is a plugin's, add --plugin FILE."
         raise UserError(f'{key} cannot be "{value}". {hint}')
+    largest = _LARGEST.get(key) or _LARGEST.get(key.partition(".")[0], 2**63)
+    if kind is int and value > largest and not {"plugin", "at_most", "below"} & rules.keys():
+        raise UserError(f"{key} must be at most {largest:,}, but is {given}.")
     for bound, holds in _BOUNDS.items():
         if bound in rules and not holds(value, rules[bound]):
             raise UserError(
@@ -132,6 +175,9 @@ def _convert(given: Any, kind: type) -> Any:
 def _hint(key: str) -> str:
     if key == "model.vocab_size":
         return "The vocabulary size comes from the tokenizer: set data.vocab_size."
+    name = key.rpartition(".")[2]
+    if meant := next((ours for ours, theirs in _OTHER_NAMES.items() if name in theirs.split()), ""):
+        return f'Did you mean "{meant}"? ({KEYS[meant].metadata["doc"]})'
     if same_name := [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]:
         return f'Did you mean "{same_name[0]}"?'
     return suggest(key, KEYS)

@@ -5,17 +5,21 @@ import io
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from seqjax import files
+from seqjax import console, files
 from seqjax.errors import UserError, suggest
 from seqjax.storage.metrics_log import EVALUATIONS, METRICS_FILE, Metrics, read_metrics
 
+_CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Arial Unicode MS")
 _FORMATS = ("png", "svg", "pdf")
 _LOSS, _SHARE = "loss", "score, from 0 to 1"
 _TEXT = "score, from 0 to 100"
@@ -55,7 +59,18 @@ def image_format(out: files.PathLike) -> str:
 
 def save(figure: Figure, out: files.PathLike) -> None:
     target, image = files.resolve(out), io.BytesIO()
-    figure.savefig(image, format=image_format(out), dpi=130)
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    fonts = ["sans-serif", *(name for name in _CJK_FONTS if name in installed)]
+    for text in figure.findobj(Text):
+        text.set_fontfamily(fonts)
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        figure.savefig(image, format=image_format(out), dpi=130)
+    if any("missing from" in str(each.message) for each in raised) and image_format(out) != "svg":
+        console.notice(
+            "no installed font has all the characters of the plot's labels, so some are drawn as "
+            "boxes. For Chinese, Japanese or Korean, install Noto Sans CJK."
+        )
     files.make_folder(target.parent)
     files.write_whole(target, image.getvalue())
 

@@ -114,7 +114,7 @@ def _workload(job: Job, run: files.Path | None, target: Target) -> Workload | No
     given = [paths for paths in (job.data, job.valid) if paths]
     raw = [paths for paths in given if not open_if_prepared(paths)]
     for paths in raw:  # They are found, but not read, which may take hours.
-        sources.signature(TASKS[job.config.task].codec.locate(paths, job.config.data).train)
+        sources.signature(TASKS[job.config.task].codec.find(paths, job.config.data).train)
     if run:
         stored = Description.read(run, RUN_FILE)
         config, datasets = settled_config(job, run)[0], None

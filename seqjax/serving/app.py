@@ -24,6 +24,18 @@ from seqjax.serving.settings import Refusal, Settings, invalid
 from seqjax.serving.worker import Ticket, Worker
 from seqjax.tasks.lm.predictor import Completer
 
+ROUTES = {
+    ("GET", "/health"): "health",
+    ("GET", "/v1/models"): "models",
+    ("GET", "/v1/models/{name:path}"): "model",
+    ("POST", "/v1/chat/completions"): "chat",
+    ("POST", "/v1/completions"): "complete",
+    ("POST", "/v1/embeddings"): "embed",
+    ("POST", "/predict"): "predict",
+    ("GET", "/Seq2Seq/Translate"): "translate",
+}
+"""The public routes, each with the method of `Service` that answers it."""
+
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -189,17 +201,13 @@ def build_app(service: Service) -> FastAPI:
         guards.require_allowed(request, service.settings)
 
     guarded = APIRouter(dependencies=[Depends(allowed)])
-    guarded.get("/v1/models")(service.models)
-    guarded.get("/v1/models/{name:path}")(service.model)
-    guarded.post("/v1/chat/completions")(service.chat)
-    guarded.post("/v1/completions")(service.complete)
-    guarded.post("/v1/embeddings")(service.embed)
-    guarded.post("/predict")(service.predict)
-    guarded.get("/Seq2Seq/Translate")(service.translate)
+    for (method, path), name in ROUTES.items():
+        router = app.router if path == "/health" else guarded
+        router.add_api_route(path, getattr(service, name), methods=[method])
+    # These two are the page's own, and may change with it.
     guarded.get("/info")(service.info)
     guarded.get("/run")(service.run)
     app.include_router(guarded)
-    app.get("/health")(service.health)
     for file in importlib.resources.files("seqjax.serving").joinpath("page").iterdir():
         path = "/" if file.name == "index.html" else f"/page/{file.name}"
         app.get(path)(_static(file.read_bytes(), _MEDIA[os.path.splitext(file.name)[1]]))

@@ -45,6 +45,8 @@ class Input(NamedTuple):
     def pair(self) -> tuple[str, str]:
         """Two texts, or one line with a tab between them."""
         texts = self.value.split("\t") if isinstance(self.value, str) else list(self.value)
+        if isinstance(self.value, Mapping) or not all(isinstance(text, str) for text in texts):
+            raise UserError(f"{self.where} should be two texts, but is {self.value!r:.60}.")
         if len(texts) != 2:
             raise UserError(
                 f"{self.where}: expected two texts, with a tab between them on a line, but found "
@@ -109,7 +111,7 @@ class Predictor(abc.ABC):
     def read(self, source: Source, options: Options) -> Iterator[Input]:
         """An input for each line of a text file, or for each row of a table."""
         data = self.config.data
-        if source.suffix in (*tables.SUFFIXES, *tables.SPREADSHEETS):
+        if source.suffix in tables.SUFFIXES:
             choices = self.input_columns(options)
             for where, _, cells in tables.read_table(source, data.encoding, choices):
                 yield Input(where, cells[0] if len(cells) == 1 else cells)

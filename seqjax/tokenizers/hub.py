@@ -1,12 +1,16 @@
 """Fetching files from the Hugging Face hub."""
 
+import contextlib
 import errno
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from seqjax import console, files
 from seqjax.errors import UserError
 
+_LONG_DOWNLOAD_BYTES = 1 << 24
 _CACHE_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
@@ -21,21 +25,37 @@ def is_hub_id(name: str) -> bool:
     return parts is not None and not is_file and not files.Path(parts[1]).exists()
 
 
-def download(hub_id: str, patterns: Sequence[str]) -> files.Path:
+def download(hub_id: str, patterns: Sequence[str], kind: str = "model") -> files.Path:
     """The cached folder that holds the repository's files matching `patterns`."""
     import huggingface_hub.errors
     import huggingface_hub.utils
 
-    if not console.shows_bars():
-        huggingface_hub.utils.disable_progress_bars()
+    fetch = functools.partial(
+        huggingface_hub.snapshot_download, hub_id, repo_type=kind, allow_patterns=list(patterns)
+    )
     try:
-        return files.Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns)))
+        if console.shows_bars() and _is_long(fetch):
+            huggingface_hub.utils.enable_progress_bars()
+        else:
+            huggingface_hub.utils.disable_progress_bars()
+        return files.Path(fetch())
     except Exception as error:  # Which classes it raises depends on the hub's HTTP client.
         is_refused = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
         raise (UserError if is_refused else HubUnreachable)(
-            f'"{hub_id}" is no local path, and could not be fetched from the Hugging Face hub: '
+            f'"{hub_id}" does not exist here, and could not be fetched from the Hugging Face hub: '
             f"{_explain(error)}"
         ) from None  # The hub is not a run's storage, so no launcher should retry this.
+
+
+def _is_long(fetch: Callable[..., Any]) -> bool:
+    """The hub's library draws its bars even for files that it has already."""
+    import huggingface_hub.utils
+
+    huggingface_hub.utils.disable_progress_bars()
+    with contextlib.suppress(Exception):  # Offline, the cache may still serve.
+        missing = (each.file_size for each in fetch(dry_run=True) if each.will_download)
+        return sum(missing) > _LONG_DOWNLOAD_BYTES
+    return False
 
 
 def _explain(error: Exception) -> str:

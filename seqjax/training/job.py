@@ -1,13 +1,15 @@
 """A `seqjax train` command, as the trainer is given it."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from seqjax import files
+from seqjax.config.loading import is_preset
 from seqjax.config.project import Project
-from seqjax.config.schema import Config
+from seqjax.config.schema import KEYS, Config
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,14 @@ class Job:
     branch: str | None = None
     has_stored_data: bool = False
     """Whether the run folder says what the data is, in place of `data` and `valid`."""
+    written: frozenset[str] = frozenset()
+    """The keys that the user's own config file may have set."""
     started: float = field(default_factory=time.monotonic)
     """When the command began, which is when a new run's clock starts."""
 
 
 def job_of(project: Project, config: Config, **options: Any) -> Job:
+    is_file = isinstance(project.config, str | os.PathLike) and not is_preset(str(project.config))
     return Job(
         config,
         frozenset(project.overrides),
@@ -41,6 +46,9 @@ def job_of(project: Project, config: Config, **options: Any) -> Job:
         files.resolve(project.out),
         project.init,
         branch=project.branch,
+        written=frozenset(
+            key for key in KEYS if is_file and not (project.init and "model." in key)
+        ),
         has_stored_data=project.has_stored_data,
         **options,
     )

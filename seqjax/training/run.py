@@ -104,7 +104,7 @@ def _require_data(job: Job) -> None:
     with console.quiet():  # Preparing the files gives the notices.
         for paths in (job.data, job.valid):
             if paths and not open_if_prepared(paths):
-                TASKS[job.config.task].codec.locate(paths, job.config.data)
+                TASKS[job.config.task].codec.find(paths, job.config.data)
 
 
 def _require_shared(folder: files.Path) -> None:

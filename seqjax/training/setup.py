@@ -7,6 +7,7 @@ from typing import Any
 
 from seqjax import console, files
 from seqjax.config import plugins, values
+from seqjax.config.idle import report_idle
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import (
     Config,
@@ -53,6 +54,7 @@ def establish(job: Job) -> Datasets:
     resuming = bool(kept)  # Without a checkpoint there is nothing to lose.
     job = with_stored_data(job, folder)
     config, start = settled_config(job, folder if resuming else None)
+    report_idle(config, job.chosen | job.written)
     tokenizer = start.tokenizer if start else None
     if resuming and not (start or learns_tokenizer(config.data)):
         tokenizer = stored_tokenizer(folder)
@@ -164,7 +166,7 @@ def _encoder_texts(job: Job, config: Config, datasets: Datasets) -> Iterator[tup
     for paths, splits in ((job.data, datasets.train), (job.valid, datasets.valid)):
         if paths and not open_if_prepared(paths):
             with console.quiet():
-                located = codec.locate(paths, config.data)
+                located = codec.find(paths, config.data)
             yield from encoder_texts(
                 codec.read([*located.train, *located.valid], config.data, Skipped())
             )

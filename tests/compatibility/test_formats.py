@@ -10,6 +10,8 @@ import shutil
 import pytest
 
 import seqjax
+from seqjax.data.prepared import Prepared
+from seqjax.tasks.lm.batches import sequences
 from tests.support import documents, logged
 
 SAMPLES = pathlib.Path(__file__).with_name("samples") / "v1"
@@ -82,3 +84,20 @@ def test_an_export_of_a_pretrained_model_keeps_its_generation_settings(cli, tmp_
     for folder in (SECOND / "pretrained", tmp_path):
         found = seqjax.load(folder).predict(["w4 w5 w2"], max_new_tokens=9)
         assert found == [SECOND_KNOWN["translation"]]
+
+
+def test_a_run_with_a_base_in_4_bits_gives_its_results_and_resumes(tmp_path, cli):
+    known = json.loads((SECOND / "adapted" / "outputs.json").read_text())
+    run = shutil.copytree(SECOND / "adapted" / "run", tmp_path / "run")
+    assert cli("verify", run)[0] == 0
+    for frozen in ("float32", "int4"):
+        model = seqjax.load(run, overrides={"precision.frozen": frozen})
+        assert model.evaluate(run / "data") == pytest.approx(known["metrics"], abs=1e-3)
+    seqjax.train(None, out=run, overrides={"train.steps": 8})
+    assert logged(run, "loss")[-2:] == pytest.approx(known["later losses"], abs=1e-3)
+
+
+def test_chats_that_take_several_sequences_keep_them():
+    known = json.loads((SECOND / "adapted" / "outputs.json").read_text())
+    found = sequences(Prepared(SECOND / "chats").split("train"))
+    assert [each.tolist() for each in found] == known["sequences"]

@@ -11,6 +11,7 @@ from seqjax.config.loading import preset_names
 from seqjax.config.schema import KEYS
 from seqjax.inference.token_ids import ModelTokenizer
 from seqjax.loaded_model import Model
+from seqjax.serving import app, requests
 
 PINNED = pathlib.Path(__file__).with_name("surface.txt")
 # What docs/extending.md tells plugins to call, read or override. The rest of a class is private.
@@ -24,6 +25,7 @@ EXTENDED = {
     "Block": "__call__ attention_branch mlp_branch pre_norm add_residual config kernels",
     "GPT": "__call__ block_type embed_tokens config kernels vocab_size",
     "LanguageModelling": "losses logits weights frozen_state",
+    "PreferenceLearning": "losses answer_scores metric_names",
     "Seq2Seq": "losses weights frozen_state",
     "Classification": "losses weights frozen_state",
     "Metric": "total weight",
@@ -63,10 +65,18 @@ def surface():
         yield from parameter_lines(f"seqjax.{function.__name__}", function)
     yield from member_lines("model", Model, public_names(Model))
     yield from member_lines("model.tokenizer", ModelTokenizer, public_names(ModelTokenizer))
+    yield from route_lines()
     yield from (f"seqjax.extend.{name}" for name in extend.__all__)
     yield from parameter_lines("seqjax.extend.param", extend.param)
     for name, members in EXTENDED.items():
         yield from member_lines(f"seqjax.extend.{name}", getattr(extend, name), members.split())
+
+
+def route_lines():
+    yield from (f"route {method} {path}" for method, path in app.ROUTES)
+    bodies = (requests.Chatting, requests.Completing, requests.Embedding, requests.Predicting)
+    for body in bodies:
+        yield from (f"field of {body.__name__.lower()}: {name}" for name in body.model_fields)
 
 
 def public_names(cls):

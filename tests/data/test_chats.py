@@ -293,7 +293,7 @@ def test_a_base_model_learns_to_stop_where_its_template_closes_a_turn(cli, tmp_p
     asked = [turns("Open?"), CHATS["plain"], {"instruction": "Open?"}, [("user", "Open?")], "Open?"]
     model = seqjax.load(run)
     assert model.predict(asked, max_new_tokens=20) == ["Yes."] * 5
-    with pytest.raises(UserError, match="text 2 should be a text or a chat"):
+    with pytest.raises(UserError, match="text 2 should be a text, but is None"):
         model.predict(["Open?", None])
     write_csv(tmp_path / "in.csv", [("instruction", "id"), ("Open?", 1), (), ("Open?", 2)])
     assert cli("predict", run, "--input", tmp_path / "in.csv")[1] == "Yes.\n\nYes.\n"

@@ -61,8 +61,9 @@ def test_test_and_validation_files_are_not_trained_on(read, capsys, path):
     said = capsys.readouterr().err
     assert "for validation: d/c.val.de, d/c.val.en" in said and "valid: 1 records" in said
     assert "left out: d/c.newstest2014.de" in said and "one set: d/c.latest.de" in said
-    with pytest.raises(UserError, match="files of several roles"):
-        seqjax.prepare("d/c.train", "other", valid=path, **settings)
+    seqjax.prepare("d/c.train", "other", valid=path, **settings)
+    said = capsys.readouterr().err
+    assert "d/c.val.de, d/c.val.en is scored, and not" in said and "valid: 1 records" in said
 
 
 def test_blank_lines_at_one_file_s_end_are_harmless_unless_a_line_went_missing(read):
@@ -145,7 +146,7 @@ def test_conll_u_s_extra_rows_are_no_words(read):
             {},
             'line 1: "label" should be text or a number',
         ),
-        ("classify", {"a.xlsx": "PK"}, {}, "Save it as CSV"),
+        ("classify", {"a.xls": "PK"}, {}, "Save it as .xlsx, or as CSV"),
         (
             "similarity",
             {"a.SRC.snt": "a b\n", "a.TGT.snt": "1\n"},

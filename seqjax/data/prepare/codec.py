@@ -9,8 +9,9 @@ from seqjax import files
 from seqjax.config.schema import DataConfig
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
 from seqjax.data.prepare.learning import make_tokenizer
-from seqjax.data.readers.corpora import Located
+from seqjax.data.readers.hub_data import local_path
 from seqjax.data.readers.sources import Skipped, Source, open_sources
+from seqjax.data.readers.splits import Located
 from seqjax.data.readers.tables import Columns
 from seqjax.data.records import Metadata, Record
 from seqjax.tokenizers.base import Tokenizer
@@ -19,6 +20,10 @@ from seqjax.tokenizers.base import Tokenizer
 class Codec(abc.ABC):
     remembered: tuple[str, ...] = ()
     """The data.* settings that are stored with a trained model, and reused when it reads files."""
+
+    def find(self, paths: Sequence[str], data: DataConfig) -> Located:
+        """As `locate`, where a path may also name a data set on the hub."""
+        return self.locate([local_path(path) for path in paths], data)
 
     def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
         """Finds the files that the user's paths stand for, in the form that `read` takes."""

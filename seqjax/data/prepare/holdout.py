@@ -80,6 +80,6 @@ def _stretches(
             ends = record.ends or len(part) == to_cut
             yield (
                 "valid" if passed % 2 else "train",
-                Record(TEXT, (part,), record.where, starts, ends),
+                record._replace(texts=(part,), starts=starts, ends=ends),
             )
             position += len(part)

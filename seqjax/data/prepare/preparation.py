@@ -16,6 +16,7 @@ from seqjax.data.prepare.learning import make_tokenizer
 from seqjax.data.prepare.spool import NotPlainDocuments, Spool, load_chunk
 from seqjax.data.prepared import FORMAT_VERSION, JOURNAL, MANIFEST, Prepared, shard_fault
 from seqjax.data.readers import sources
+from seqjax.data.readers.splits import some
 from seqjax.data.records import Record
 from seqjax.data.shards import Encoded
 from seqjax.errors import UserError
@@ -74,12 +75,13 @@ def learns_tokenizer(data: DataConfig) -> bool:
 
 def prepare(request: Request, out: files.PathLike) -> Prepared:
     folder = files.resolve(out)
-    request = _located(request)
+    # This also refuses a folder with other contents, before locking leaves a lock file in it.
+    is_old = (_earlier_work(folder) or {}).get("format_version") == 1
+    is_pooled = is_old and isinstance(request.codec, FileCodec)
+    request = _as_before_splits(request, folder) if is_pooled else _located(request)
     signature = files.fingerprint([sources.signature(paths) for paths in request.paths().values()])
     if not (request.tokenizer or learns_tokenizer(request.data)):
         request = dataclasses.replace(request, tokenizer=make_tokenizer(request.data, {}))
-    # Refuse a folder with other contents now, before locking leaves a lock file in it.
-    _earlier_work(folder)
     with files.locked(folder, "prepare"):
         earlier = _earlier_work(folder)
         finished = (folder / MANIFEST).exists()
@@ -96,12 +98,18 @@ def _located(request: Request) -> Request:
     """The request, with the user's paths replaced by the files that they stand for."""
 
     def locate(paths: Sequence[str], to_score: bool) -> Located:
-        found = request.codec.locate(paths, request.data) if paths else Located(())
-        if (found.valid or found.test) and (to_score or not found.train):
-            examples = ", ".join(role[0] for role in found if role)
+        found = request.codec.find(paths, request.data) if paths else Located(())
+        if to_score and (scored := found.valid or found.test):
+            others = [*found.train, *(found.test if found.valid else ())]
+            console.notice(
+                f"going by their names, {some(scored)} is scored, and not {some(others)}. To score "
+                "other files, name them."
+            )
+            return Located(scored)
+        if paths and not found.train:
             raise UserError(
-                f"{', '.join(paths)} holds files of several roles, such as {examples}.\nName the "
-                "ones that you mean."
+                f"{', '.join(paths)} holds only files that are named for validation and testing, "
+                f"such as {found.valid[0]} and {found.test[0]}.\nName the ones to train on."
             )
         return found
 
@@ -110,10 +118,23 @@ def _located(request: Request) -> Request:
     unused = [*found.test, *found.valid]
     if found.valid and not valid and request.data.valid_fraction < 0:
         valid, unused = found.valid, [*found.test]
-        console.notice(f"going by their names, these files are for validation: {', '.join(valid)}.")
-    if unused := [file for file in unused if not any(files.same_place(file, v) for v in valid)]:
-        console.notice(f"going by their names, these files are left out: {', '.join(unused)}.")
+        console.notice(f"going by their names, these files are for validation: {some(valid)}.")
+    places = set(map(files.canonical, valid))
+    if unused := [file for file in unused if files.canonical(file) not in places]:
+        console.notice(f"going by their names, these files are left out: {some(unused)}.")
     return dataclasses.replace(request, train=found.train, valid=valid)
+
+
+def _as_before_splits(request: Request, folder: files.Path) -> Request:
+    """Format version 1 read all of a folder's documents as one set, whatever their names."""
+    with console.quiet():
+        found = request.codec.locate(request.train, request.data)
+    if others := [*found.valid, *found.test]:
+        console.notice(
+            f"{folder} was prepared by an earlier seqjax, which trains on these too, whatever "
+            f"their names: {some(others)}. To keep them out, start anew in another folder."
+        )
+    return request
 
 
 def _earlier_work(folder: files.Path) -> Manifest | None:

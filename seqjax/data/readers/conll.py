@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from seqjax.data.readers import formats, limits
+from seqjax.data.readers import columnar, formats, limits
 from seqjax.data.readers.sources import Source
 from seqjax.errors import UserError
 
@@ -12,6 +12,8 @@ SUFFIXES = (".conll", ".conllu")
 
 # CoNLL-U numbers its words, and adds rows for contractions (1-2) and for elided words (1.1).
 _CONLL_U_COLUMNS, _NOT_A_WORD = 10, re.compile(r"\d+[-.]\d+")
+_FORM_AND_UPOS = 1, 3
+_LIST_FIELDS = (("tokens", "words"), ("ner_tags", "tags", "labels"))
 _LONG_SENTENCE_REMEDY = "Put a blank line after each sentence."
 
 
@@ -24,11 +26,14 @@ class Sentence(NamedTuple):
 def read_sentences(
     source: Source, encoding: str, columns: str, tagged: bool = True
 ) -> Iterator[Sentence]:
-    """Reads sentences. The word is the first column and the tag is the last.
+    """Reads sentences. The word is the first column and the tag is the last, except in CoNLL-U.
 
     `columns` can give other column numbers. If `tagged` is false, a file with only a column of
     words is accepted too.
     """
+    if source.suffix in (*columnar.SUFFIXES, *formats.JSON_LINES):
+        yield from _from_lists(source, encoding, columns)
+        return
     places = _places(columns)
     has_tabs = source.suffix == ".conllu"
     sentence = None
@@ -53,6 +58,8 @@ def read_sentences(
             continue
         if len(cells) == _CONLL_U_COLUMNS and _NOT_A_WORD.fullmatch(cells[0]):
             continue
+        if not (width or columns) and len(cells) == _CONLL_U_COLUMNS and cells[0] == "1":
+            places = _FORM_AND_UPOS
         width = width or len(cells)
         if not tagged:
             places = (places[0] if width > 1 else 0,) * 2
@@ -73,6 +80,25 @@ def read_sentences(
             )
     if sentence:
         yield sentence
+
+
+def _from_lists(source: Source, encoding: str, columns: str) -> Iterator[Sentence]:
+    """Rows with a list of words and a list of tags, as Hugging Face's data sets have."""
+    is_columnar = source.suffix in columnar.SUFFIXES
+    rows = columnar.read_rows(source) if is_columnar else formats.read_json_lines(source, encoding)
+    choices = [(name.strip(),) for name in columns.split(",")] if columns else _LIST_FIELDS
+    for where, row in rows:
+        lists = [next((row[name] for name in names if name in row), None) for names in choices]
+        if len(lists) != 2 or not all(isinstance(each, list) for each in lists):
+            raise UserError(
+                f"{where}: expected a list of words and a list of tags, but found the fields "
+                f"{', '.join(row)}.\nName the two with --columns, as in --columns tokens,ner_tags."
+            )
+        words, tags = (["" if x is None else str(x).strip() for x in each or ()] for each in lists)
+        if len(words) != len(tags) or not all(words + tags):
+            raise UserError(f"{where}: each word needs a tag, and neither may be empty.")
+        if words:
+            yield Sentence(where, words, tags)
 
 
 def _places(columns: str) -> tuple[int, int]:

@@ -1,35 +1,19 @@
 """Examples with inputs and answers, from tables or from line-aligned files."""
 
-import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from seqjax import console
 from seqjax.config.schema import DataConfig
-from seqjax.data.readers import parallel_text, tables
+from seqjax.data.readers import formats, parallel_text, tables, tmx
 from seqjax.data.readers.sources import Skipped, open_sources, reading, uncompressed
+from seqjax.data.readers.splits import Located, by_role
 from seqjax.data.readers.tables import Columns, Row
 from seqjax.errors import UserError
 
 ALIGNED: Columns = ("source line", "target line")
 """The columns of a row that comes from two line-aligned files."""
 
-_CONTAINERS = (*tables.SUFFIXES, *tables.SPREADSHEETS, ".zip", ".tar", ".tgz")
-_ROLES = {
-    "test": re.compile(r"(news|dev)?(test|tst)(a|b|s|set|ing)?"),
-    "valid": re.compile(r"(news)?dev|val|valid|validation"),
-}
-
-
-class Located(NamedTuple):
-    """Files grouped by the split that their names suggest.
-
-    If all the names suggest the same split, all the files are in `train`.
-    """
-
-    train: Sequence[str]
-    valid: Sequence[str] = ()
-    test: Sequence[str] = ()
+_CONTAINERS = (*tables.SUFFIXES, *formats.SPREADSHEETS, tmx.SUFFIX, ".zip", ".tar", ".tgz")
 
 
 def _is_table(path: str) -> bool:
@@ -71,32 +55,7 @@ def locate(paths: Sequence[str], data: DataConfig) -> Located:
     skipped.report()
     if isinstance(groups[0][0], _Side) and data.columns:
         console.notice("--columns has no effect on line-aligned files.")
-    elif not isinstance(groups[0][0], _Side) and data.source_lang:
-        console.notice("--source-lang and --target-lang have no effect on tables. See --columns.")
     return by_role(groups, paths)
-
-
-def by_role(groups: Sequence[tuple[str, ...]], named: Sequence[str]) -> Located:
-    """Sorts files into train, valid and test by their names.
-
-    Only the part of a path that the user did not type counts: "test.de" in data/test.de, if the
-    user gave data/.
-    """
-    roles: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
-    paths = set(named)
-    for group in groups:
-        starts = (group[0][:size] for size in range(len(group[0]), 0, -1))
-        typed = next((start for start in starts if start in paths), "")
-        words = re.split(r"[\W\d_]+", group[0].removeprefix(typed).lower())
-        matches = (role for role, form in _ROLES.items() if any(map(form.fullmatch, words)))
-        roles[next(matches, "train")] += group
-    if sum(map(bool, roles.values())) == 1:
-        roles = {"train": [file for group in groups for file in group]}
-    if len(roles["train"]) > len(groups[0]) and not set(roles["train"]) <= paths:
-        console.notice(
-            f"these files are read as one set: {parallel_text.some(roles['train'], 12)}."
-        )
-    return Located(**roles)
 
 
 def are_aligned(paths: Sequence[str]) -> bool:
@@ -112,10 +71,20 @@ def read_rows(
             for where, *lines in parallel_text.read_aligned(source, target, data.encoding):
                 yield Row(where, ALIGNED, tuple(lines))
         return
+    languages = data.source_lang, data.target_lang
+    takes_pairs = any(len(columns) == 2 for columns in choices) and not data.columns
+    choices = [*choices, *[languages] * (all(languages) and takes_pairs)]
     for table in open_sources(paths, skipped):
-        if not table.named and table.suffix not in tables.SUFFIXES:
-            skipped.add("files that are not tables", table.name)
-            continue
         with reading(table.name):
-            rows = tables.read_table(table, data.encoding, choices, skipped)
-            yield from (row for row in rows if any(map(str.strip, row.cells)))
+            if table.suffix == tmx.SUFFIX:
+                for where, *texts in tmx.read_pairs(table, *languages, skipped):
+                    yield Row(where, ALIGNED, tuple(texts))
+            elif table.named or table.suffix in tables.SUFFIXES:
+                for row in tables.read_table(table, data.encoding, choices, skipped):
+                    if any(languages) and row.columns != languages:
+                        what = "--source-lang and --target-lang have no effect on these rows"
+                        skipped.note(what, "See --columns.", row.where)
+                    if any(map(str.strip, row.cells)):
+                        yield row
+            else:
+                skipped.add("files that are not tables", table.name)

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from seqjax import console
 from seqjax.config.schema import DataConfig
-from seqjax.data.readers import chats, formats, tables
+from seqjax.data.readers import chats, formats, tables, token_files
 from seqjax.data.readers.fields import (
     named_columns,
     note_unused,
@@ -13,12 +14,23 @@ from seqjax.data.readers.fields import (
     text_field,
     text_or_number,
 )
-from seqjax.data.readers.sources import Skipped, Source, open_sources, reading
+from seqjax.data.readers.sources import (
+    Found,
+    Skipped,
+    Source,
+    inner_suffix,
+    list_files,
+    may_be_archive,
+    open_sources,
+    reading,
+)
+from seqjax.data.readers.splits import Located, by_role
 from seqjax.data.records import PAIR, TEXT, Record, pieces
 from seqjax.errors import UserError
 from seqjax.tokenizers.dialect import Message
 
 _KNOWN = (".txt", ".snt", *tables.SUFFIXES)
+_OTHER_FILES = f"files that are not {', '.join(_KNOWN)} or archives"
 _FORMS = (
     *((name,) for name in chats.LISTS),
     PAIR,
@@ -28,6 +40,27 @@ _FORMS = (
 )
 _FIELDS = frozenset(itertools.chain(*_FORMS, chats.INSTRUCTION, chats.AROUND))
 """Every field that bears on training."""
+
+
+def locate_documents(paths: Sequence[str]) -> Located:
+    """Token files in a folder count only if it has no text, which they were probably made from."""
+    listed = list(list_files(paths, skipped := Skipped()))
+    readable = [
+        file if named else Found(file)
+        for file, named in listed
+        if named or inner_suffix(file) in _KNOWN or may_be_archive(file)
+    ]
+    tokens = [file for file, _ in listed if inner_suffix(file) == token_files.SUFFIX]
+    if not (taken := readable or tokens):
+        return Located(paths)
+    with console.quiet():  # A corpus is expected to be many files.
+        found = by_role([(file,) for file in taken], paths)
+    if readable and not (found.valid or found.test):
+        return Located(paths)
+    for file in sorted({file for file, _ in listed} - set(taken)):
+        skipped.add(_OTHER_FILES, file)
+    skipped.report()
+    return found
 
 
 def read_documents(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
@@ -47,8 +80,10 @@ def documents_in(source: Source, data: DataConfig, skipped: Skipped) -> Iterator
 
 def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
     if not source.named and source.suffix not in _KNOWN:
-        skipped.add(f"files that are not {', '.join(_KNOWN)} or archives", source.name)
-    elif source.suffix in (*tables.SUFFIXES, *tables.SPREADSHEETS):
+        skipped.add(_OTHER_FILES, source.name)
+    elif source.suffix == token_files.SUFFIX:
+        yield from token_files.read_tokens(source)
+    elif source.suffix in tables.SUFFIXES:
         if len(columns := named_columns(data)) > 2:
             raise UserError(
                 "--columns takes one field of text, or two: the prompt and the completion."
@@ -57,6 +92,8 @@ def _read(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record
         for where, row in read_fields(source, data.encoding, forms, others, skipped):
             yield from _from_row(where, row, columns, skipped)
     else:
+        if data.columns:
+            skipped.note("--columns has no effect on text files", "", source.name)
         rest = formats.read_text(source, data.encoding)
         first = next(rest).lstrip(formats.BYTE_ORDER_MARK)
         chunks = itertools.chain([first], rest)

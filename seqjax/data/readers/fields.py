@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from seqjax.config.schema import DataConfig
-from seqjax.data.readers import formats, tables
+from seqjax.data.readers import columnar, formats, tables
 from seqjax.data.readers.sources import Skipped, Source
 from seqjax.errors import UserError
 
@@ -32,21 +32,16 @@ def read_fields(
     """A table must have the columns of one of the `forms`. `others` are read if they are there."""
     names = (*itertools.chain.from_iterable(forms), *others)
     spellings = {formats.field_key(name): name for name in names}
-    if source.suffix in tables.SPREADSHEETS:
-        raise UserError(f"{source.name} is a spreadsheet. Save it as CSV in UTF-8.")
-    if source.suffix == ".parquet":
-        for where, row in formats.read_parquet(source, names):
+    if source.suffix in columnar.SUFFIXES:
+        for where, row in columnar.read_rows(source, names):
             row = {name: _without_nulls(value) for name, value in row.items()}
             yield where, _respelled(row, spellings)
     elif source.suffix in formats.JSON_LINES:
         for where, row in formats.read_json_lines(source, encoding):
             yield where, _respelled(row, spellings)
     else:
-        lines = formats.read_lines(source, encoding)
         try:
-            for where, columns, cells in tables.read_delimited(
-                lines, source, forms, skipped, names
-            ):
+            for where, columns, cells in tables.read_cells(source, encoding, forms, skipped, names):
                 values = (structured(where, c) if _MESSAGES.match(c) else c for c in cells)
                 if with_blanks or any(cells):
                     yield where, dict(zip(columns, values, strict=True))

@@ -4,17 +4,36 @@ import codecs
 import itertools
 import json
 import math
-import os
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from seqjax.data.readers import limits
-from seqjax.data.readers.sources import Source, seekable
-from seqjax.errors import UserError, import_extra
+from seqjax.data.readers.sources import Source
+from seqjax.errors import UserError
 
 BYTE_ORDER_MARK = "\ufeff"
 JSON_LINES = (".jsonl", ".json", ".ndjson")
+SPREADSHEETS = (".xls", ".ods", ".numbers")
+"""Those that cannot be read."""
 
+_NOT_TEXT = {
+    (".docx", ".doc", ".odt", ".pages"): "a word processor's document. Save it as .txt",
+    (".pdf",): "a PDF. Extract its text first, as pdftotext does",
+    (".epub",): "an e-book. Convert it to .txt, as pandoc does",
+    (".pptx", ".ppt", ".odp"): "a presentation. Save its text as .txt",
+    (
+        ".pkl",
+        ".pickle",
+        ".pt",
+        ".npy",
+        ".npz",
+    ): "a Python program's objects. Save them as JSON Lines",
+    (".7z", ".rar"): "an archive of a kind that is not read. Unpack it",
+    SPREADSHEETS: "a spreadsheet of a kind that is not read. Save it as .xlsx, or as CSV in UTF-8",
+    (".xlsx", ".parquet", ".arrow", ".bin"): "not text, and this task reads only text. Convert it",
+}
+_WRAPPERS = ("data", "rows", "examples", "items", "records")
 _JSON_FORM = 'JSON Lines has one whole object on each line, such as {"text": "..."}.'
 _LONG_LINE = "Split it. A .txt file that is one document may have lines of any length."
 _LONG_ARRAY = "Save it as JSON Lines, with one object on each line: jq -c '.[]' does that."
@@ -29,6 +48,8 @@ def read_text(source: Source, encoding: str) -> Iterator[str]:
     A lone carriage return is part of the text, unless the first chunk has no other line end, as
     in what a spreadsheet saves for "Macintosh".
     """
+    if kind := next((kind for each, kind in _NOT_TEXT.items() if source.suffix in each), None):
+        raise UserError(f"{source.name} is {kind}.")
     decoder = codecs.getincrementaldecoder(encoding)()
     lines, held, data = 1, "", b"?"
     ends_in_returns = None
@@ -97,15 +118,22 @@ def read_json_lines(source: Source, encoding: str) -> Iterator[Row]:
 
 
 def read_json(source: Source, encoding: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """The objects of JSON Lines, with None for a blank line; or those of one JSON array."""
+    """The objects of JSON Lines, with None for a blank line; or those of a JSON document."""
     rest = read_text(source, encoding)
     first = next(rest).lstrip(BYTE_ORDER_MARK)
     chunks = itertools.chain([first], rest)
-    if first.lstrip().startswith("["):
+    if first.lstrip().startswith("[") or _is_one_document(first):
         yield from _array_items(chunks, source.name)
         return
     for where, line in split_lines(chunks, source.name):
         yield where, parse_row(where, line) if line and not line.isspace() else None
+
+
+def _is_one_document(start: str) -> bool:
+    """Whether a file starts with an indented object, or with one that only wraps the rows."""
+    line, _, rest = start.lstrip().partition("\n")
+    is_wrapper = re.match(rf'\{{\s*"({"|".join(_WRAPPERS)})"\s*:\s*\[', line) and not rest.strip()
+    return bool(is_wrapper) or (line.startswith("{") and line.rstrip().endswith(("{", "[")))
 
 
 def _array_items(chunks: Iterable[str], name: str) -> Iterator[Row]:
@@ -114,7 +142,11 @@ def _array_items(chunks: Iterable[str], name: str) -> Iterator[Row]:
         parts.append(chunk)
         if (size := size + len(chunk)) > limits.RECORD_CHARACTERS:
             raise limits.too_long(name, "the JSON array", _LONG_ARRAY)
-    for number, item in enumerate(_parse_json(name, "".join(parts)), 1):
+    items = _parse_json(name, "".join(parts))
+    if isinstance(items, dict):
+        wrapped = [items[key] for key in _WRAPPERS if isinstance(items.get(key), list)]
+        items = wrapped[0] if len(wrapped) == 1 and "text" not in items else [items]
+    for number, item in enumerate(items, 1):
         where = f"{name}, item {number}"
         yield where, _as_row(where, item)
 
@@ -164,27 +196,3 @@ def finite(cell: str) -> float | None:
 def field_key(name: str) -> str:
     """Normalises the name of a column or field, so that case and surrounding spaces are ignored."""
     return name.strip().casefold()
-
-
-def read_parquet(source: Source, names: Collection[str]) -> Iterator[Row]:
-    """Reads only the columns in `names`. If the file has none of them, reads all its columns."""
-    arrow = import_extra("pyarrow", "parquet", f"reading {source.name}")
-    parquet = import_extra("pyarrow.parquet", "parquet", f"reading {source.name}")
-    number, keys = 0, set(map(field_key, names))
-    try:
-        with seekable(source) as stream:
-            table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            unpacked = sum(group.total_byte_size for group in groups)
-            limits.check_expansion(source.name, os.fstat(stream.fileno()).st_size, unpacked)
-            columns = [name for name in table.schema_arrow.names if field_key(name) in keys]
-            for batch in table.iter_batches(256, columns=columns or None, use_threads=False):
-                for row in batch.to_pylist():
-                    number += 1
-                    where = f"{source.name}, row {number}"
-                    size = sum(len(cell) for cell in row.values() if isinstance(cell, str))
-                    if size > limits.RECORD_CHARACTERS:
-                        raise limits.too_long(where, "the row", "Split it.")
-                    yield where, row
-    except (arrow.ArrowException, ValueError, OverflowError) as error:
-        raise UserError(f"{source.name} is not a readable Parquet file: {error}") from error

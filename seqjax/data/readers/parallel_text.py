@@ -16,6 +16,7 @@ from seqjax.data.readers.sources import (
     reading,
     uncompressed,
 )
+from seqjax.data.readers.splits import some
 from seqjax.errors import UserError
 
 _PLAIN = re.compile(r"\.(snt|txt)$", re.IGNORECASE)
@@ -73,12 +74,6 @@ def pair_up(paths: Sequence[str], data: DataConfig, skipped: Skipped) -> list[tu
             present = next(iter(both.values()))
             raise UserError(f"{present} lacks its other side, {stem}.{missing.pop()}.")
     return [(both[languages[0]], both[languages[1]]) for both in sides.values()]
-
-
-def some(paths: Sequence[str], most: int) -> str:
-    """The first `most` paths, for a message."""
-    listed = ", ".join(paths[:most])
-    return f"{listed}, ..." if len(paths) > most else listed
 
 
 def read_aligned(source: str, target: str, encoding: str) -> Iterator[tuple[str, str, str]]:

@@ -36,7 +36,7 @@ class Query(NamedTuple):
 
 def read_queries(source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Query]:
     choices = [tuple(map(str.strip, data.columns.split(",")))] if data.columns else _COLUMNS
-    if source.suffix != ".tsv" and source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
+    if source.suffix != ".tsv" and source.suffix in tables.SUFFIXES:
         yield from _from_rows(tables.read_table(source, data.encoding, choices, skipped), skipped)
         return
     filled = (line for line in formats.read_lines(source, data.encoding) if line[1].strip(" \t\r,"))

@@ -23,6 +23,7 @@ from typing import IO, Any, NamedTuple, Self
 
 from seqjax import console, files
 from seqjax.data.readers import limits
+from seqjax.data.readers.splits import role_of
 from seqjax.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -56,10 +57,12 @@ _LITTER = re.compile(
     | __macosx | icon\r
     | (eh)?thumbs\.db | desktop\.ini | \$recycle\.bin | system\ volume\ information
     | .*[:\uf03a]zone\.identifier                 # Beside downloads that are copied into WSL.
-    | lost\+found | @eadir
+    | lost\+found | @eadir | dataset_infos\.json
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+# What Hugging Face's save_to_disk and map leave beside the data.
+_OF_A_DATA_SET = re.compile(r"(dataset_info|dataset_dict|state)\.json|cache-\w+\.arrow")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ class Source:
     on_disk: bool
     depth: int = 0
     """For a member of an archive, the layers of archives and compression around it."""
+
+
+class Found(str):
+    """The path of a file that was found in a folder, and that the user did not name."""
 
 
 class Identity(NamedTuple):
@@ -158,7 +165,7 @@ def list_files(paths: Sequence[str], skipped: Skipped) -> Iterator[tuple[str, bo
         if os.path.isdir(path):
             yield from ((found, False) for found in _walk(path, skipped, frozenset()))
         else:
-            yield path, True
+            yield str(path), not isinstance(path, Found)
 
 
 def signature(paths: Sequence[str]) -> str:
@@ -214,6 +221,16 @@ def uncompressed(name: str) -> str:
     return os.path.splitext(name)[0] if _suffix(name) in _DECOMPRESSORS.keys() - {".tgz"} else name
 
 
+def inner_suffix(name: str) -> str:
+    return _suffix(uncompressed(name))
+
+
+def may_be_archive(name: str) -> bool:
+    """A compressed file without a suffix of its own may be a tar."""
+    suffix = inner_suffix(name)
+    return suffix in (".tar", ".tgz", ".zip") or (not suffix and uncompressed(name) != name)
+
+
 def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
@@ -235,9 +252,10 @@ def _walk(folder: str, skipped: Skipped, above: frozenset[str]) -> Iterator[str]
         return
     with reading(folder):
         names = sorted(os.listdir(folder))
+    is_saved_data_set = "dataset_info.json" in names or "dataset_dict.json" in names
     for name in names:
         path = os.path.join(folder, name)
-        if is_litter(name):
+        if is_litter(name) or (is_saved_data_set and _OF_A_DATA_SET.fullmatch(name)):
             continue
         if os.path.isfile(path) or not os.path.exists(path):  # A broken link is named when opened.
             yield path
@@ -297,30 +315,36 @@ def unwrap(
             "compression, which is the limit. Unpack it first."
         )
     if decompress := _DECOMPRESSORS.get(source.suffix):
-        inner_suffix = _suffix(source.name[: -len(source.suffix)])
+        suffix = _suffix(source.name[: -len(source.suffix)])
         with reading(source.name), decompress(source.stream) as unpacked:
             stream = io.BufferedReader(_Metered(unpacked, meter))
             # OpenWebText's urlsf_subset00-1_data.xz is a tar, and only its header says so.
             is_tar = source.suffix == ".tgz" or stream.peek(262)[257:262] == b"ustar"
             inner = Source(
                 source.name,
-                ".tar" if is_tar else inner_suffix,
+                ".tar" if is_tar else suffix,
                 stream,
                 named=source.named,
                 on_disk=False,
             )
             yield from unwrap(inner, skipped, meter, depth + 1, open_members)
     elif list_members := {".tar": _tar_members, ".zip": _zip_members}.get(source.suffix):
+        roles: dict[str, str] = {}
         with reading(source.name):
             for member, data in list_members(source, meter):
                 name = f"{source.name}/{member}"
                 if data is None:
                     skipped.add("links in archives", name)
                 elif not is_litter(member):
+                    roles.setdefault(role_of(member), name)
                     inner = Source(
                         name, _suffix(member), data, named=False, on_disk=False, depth=depth + 1
                     )
                     yield from unwrap(inner, skipped, meter, depth + 1) if open_members else [inner]
+        if len(roles) > 1:
+            what = "an archive is read as one set, though some names in it say validation or test"
+            remedy = "To keep those out of training, unpack it."
+            skipped.note(what, remedy, roles.get("test") or roles["valid"])
     else:
         yield source
 

@@ -1,18 +1,18 @@
-"""Reading chosen columns from CSV, TSV, JSON Lines and Parquet."""
+"""Reading chosen columns from CSV, TSV, Excel, JSON Lines, Parquet and Arrow."""
 
 import csv
+import dataclasses
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seqjax.data.readers import formats, limits
+from seqjax.data.readers import columnar, formats, limits, spreadsheets
 from seqjax.data.readers.sources import Skipped, Source
 from seqjax.errors import UserError
 
-SUFFIXES = (".csv", ".tsv", ".parquet", *formats.JSON_LINES)
-SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+SUFFIXES = (".csv", ".tsv", *spreadsheets.SUFFIXES, *columnar.SUFFIXES, *formats.JSON_LINES)
 
 Columns = tuple[str, ...]
 """Names in a header, or numbers from 1 for a file without one."""
@@ -26,6 +26,9 @@ _OPENING_LINE_CHARACTERS = 1 << 16
 """Only this many characters of each opening line are searched for the header and the separator."""
 # Excel lets a first line such as "sep=;" name the separator.
 _SEPARATOR_HINT = re.compile(r'"?sep=([,;\t|])"?\1*\s*', re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*")
+_TAB_CELL = re.compile(r'"((?:[^"]|"")*+)"[\t\n]|([^\t\n"]*+)[\t\n]')
+_QUOTING_LINES = 1000
 
 csv.field_size_limit(limits.RECORD_CHARACTERS + 1)
 
@@ -49,17 +52,45 @@ def read_table(
     A file with an unknown suffix is read as TSV. Title lines and repeated headers are counted in
     `skipped`. Without `skipped`, they are reported once the file has been read.
     """
-    if source.suffix in SPREADSHEETS:
-        raise UserError(f"{source.name} is a spreadsheet. Save it as CSV in UTF-8.")
-    if source.suffix == ".parquet":
-        yield from _by_key(formats.read_parquet(source, ()), choices)
+    if source.suffix in columnar.SUFFIXES:
+        yield from _by_key(columnar.read_rows(source), choices)
     elif source.suffix in formats.JSON_LINES:
         yield from _by_key(formats.read_json(source, encoding), choices)
     else:
         left_out = skipped or Skipped()
-        yield from read_delimited(formats.read_lines(source, encoding), source, choices, left_out)
+        yield from read_cells(source, encoding, choices, left_out)
         if not skipped:
             left_out.report()
+
+
+def read_cells(
+    source: Source,
+    encoding: str,
+    choices: Sequence[Columns],
+    skipped: Skipped,
+    optional: Columns = (),
+) -> Iterator[Row]:
+    """From delimited text, or from the first sheet of a workbook that has the columns."""
+    if source.suffix not in spreadsheets.SUFFIXES:
+        lines = formats.read_lines(source, encoding)
+        yield from read_delimited(lines, source, choices, skipped, optional)
+        return
+    as_csv, errors, is_read = dataclasses.replace(source, suffix=".csv"), [], False
+    for name, lines in spreadsheets.read_sheets(source):
+        if is_read:
+            if any(line.strip(",") for _, line in itertools.islice(lines, 1, _OPENING_LINES)):
+                skipped.add("further sheets of a workbook", name)
+            continue
+        try:
+            for row in read_delimited(lines, as_csv, choices, above := Skipped(), optional):
+                is_read = True
+                yield row
+            skipped.merge(above)
+        except MissingColumns as error:
+            errors.append(error)
+            skipped.add("sheets that have other columns", name)
+    if errors and not is_read:
+        raise errors[0]
 
 
 def is_numbered(columns: Columns) -> bool:
@@ -100,6 +131,8 @@ def _by_key(
         if row is None:
             yield Row(where, choices[0], ("",) * len(choices[0]))
             continue
+        if isinstance(row.get("translation"), dict):  # Hugging Face's form of a parallel corpus.
+            row = {**row["translation"], **row}
         if not (found := _find(row, choices)):
             raise _missing(where, row, choices, has_header=False)
         values = list(row.values())
@@ -159,8 +192,16 @@ def read_delimited(
         if line.strip(f" {_SEPARATORS}"):
             skipped.add("lines above a table's header", where)
     lines = itertools.chain(opening[start:], lines)
-    rows = _csv(lines, separator) if is_csv or separator != "\t" else _tab_separated(lines)
-    yield from _picked(rows, choices, optional, skipped, _ragged_remedy(separator, is_csv))
+    sample = list(itertools.islice(lines, _QUOTING_LINES))
+    is_quoted = is_csv or separator != "\t" or _is_quoted_by_a_spreadsheet(sample)
+    lines = itertools.chain(sample, lines)
+    rows = _csv(lines, separator) if is_quoted else _tab_separated(lines)
+    for row in _picked(rows, choices, optional, skipped, _ragged_remedy(separator, is_csv)):
+        # Spreadsheets write semicolons where the comma is decimal. A pair's score comes third.
+        is_score = separator == ";" and len(row.cells) == 3 and not optional
+        if is_score and _DECIMAL_COMMA.fullmatch(row.cells[2]):
+            row = row._replace(cells=(*row.cells[:2], row.cells[2].replace(",", ".")))
+        yield row
 
 
 def _find_header(
@@ -253,6 +294,21 @@ def _csv(lines: Iterator[Line], separator: str) -> Iterator[tuple[str, list[str]
             f"{first}: this is not valid CSV ({error}).\nLook for a quote that is not closed, "
             'or one inside a quoted cell that is not doubled ("").'
         ) from None
+
+
+def _is_quoted_by_a_spreadsheet(lines: Sequence[Line]) -> bool:
+    """Whether tab-separated lines have quotes around just those cells that Excel would quote."""
+    text = "".join(f"{line[:_OPENING_LINE_CHARACTERS]}\n" for _, line in lines)
+    quoted, plain, position = [], [], 0
+    while cell := _TAB_CELL.match(text, position):
+        quoted += [] if cell[1] is None else [cell[1]]
+        plain += [cell[2] or ""]
+        position = cell.end()
+    is_cut_in_a_cell = len(lines) == _QUOTING_LINES and text.count('"', position) == 1
+    bare = set("".join(plain))
+    reasons = '"\n' + "".join(mark for mark in ",;" if mark not in bare)
+    has_reasons = all("\t" not in cell and not set(cell).isdisjoint(reasons) for cell in quoted)
+    return bool(quoted) and has_reasons and (position == len(text) or is_cut_in_a_cell)
 
 
 def _tab_separated(lines: Iterator[Line]) -> Iterator[tuple[str, list[str]]]:

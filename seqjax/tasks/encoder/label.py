@@ -22,7 +22,7 @@ from seqjax.data.batching.plans import Batch, Batches, Shape
 from seqjax.data.prepare.codec import Codec, Located
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
 from seqjax.data.prepared import Split
-from seqjax.data.readers import conll, corpora, parallel_text
+from seqjax.data.readers import conll, parallel_text, splits
 from seqjax.data.readers.sources import Skipped, Source, open_sources, reading
 from seqjax.data.readers.tables import Columns
 from seqjax.data.records import Metadata, Record
@@ -55,7 +55,7 @@ class TagCodec(Codec):
             else:
                 groups.append((file,))
         skipped.report()
-        return corpora.by_role(groups, paths) if groups else Located(paths)
+        return splits.by_role(groups, paths) if groups else Located(paths)
 
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         for source in open_sources(paths, skipped):

@@ -172,7 +172,7 @@ class Completer(Predictor):
         if source.suffix in formats.JSON_LINES:
             for where, row in formats.read_json(source, data.encoding):
                 yield Input(where, "") if row is None else from_row(where, row)
-        elif source.suffix in tables.SUFFIXES + tables.SPREADSHEETS:
+        elif source.suffix in tables.SUFFIXES:
             forms = [(name,) for name in (field, *chats.LISTS, "instruction")]
             others, skipped = chats.INSTRUCTION + chats.AROUND, Skipped()
             rows = read_fields(source, data.encoding, forms, others, skipped, with_blanks=True)

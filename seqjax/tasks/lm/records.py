@@ -15,10 +15,11 @@ import numpy as np
 
 from seqjax import console
 from seqjax.config.schema import DataConfig
-from seqjax.data.prepare.codec import FileCodec
+from seqjax.data.prepare.codec import FileCodec, Located
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
+from seqjax.data.readers import token_files
 from seqjax.data.readers.chats import chats_in, is_chat
-from seqjax.data.readers.documents import documents_in
+from seqjax.data.readers.documents import documents_in, locate_documents
 from seqjax.data.readers.sources import Skipped, Source
 from seqjax.data.records import PAIR, TEXT, Metadata, Record
 from seqjax.errors import UserError
@@ -32,6 +33,9 @@ Runs = list[tuple[Sequence[int] | np.ndarray, bool]]
 
 class DocumentCodec(FileCodec):
     remembered = ("line_documents", "separator", "special_tokens")
+
+    def locate(self, paths: Sequence[str], data: DataConfig) -> Located:
+        return locate_documents(paths)
 
     def read_source(self, source: Source, data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         return documents_in(source, data, skipped)
@@ -70,6 +74,8 @@ class DocumentCodec(FileCodec):
         for record in records:
             texts = zip(record.names, record.texts, strict=True)
             size = sum(len(text.encode()) for name, text in texts if name in _SCORED)
+            if record.details == token_files.IDS:
+                size = len(tokenizer.decode(_token_ids(record, tokenizer).tolist()).encode())
             if chat and is_chat(record):
                 with located(record.where):
                     sequences = chat.sequences(chats_in(record)[0])
@@ -144,13 +150,16 @@ def plain_runs(
             raise UserError(f"{texts[error.index][0].where}: {error}") from None
     pieces = iter(encoded)
     for record in records:
-        runs: Runs = [(next(pieces), record.names == TEXT)]
+        are_ids = record.details == token_files.IDS
+        runs: Runs = [
+            (_token_ids(record, tokenizer) if are_ids else next(pieces), record.names == TEXT)
+        ]
         if record.names == PAIR:
             joined, alone = next(pieces).tolist(), next(pieces).tolist()
             runs.append((continuing(list(runs[0][0]), joined, alone), True))
         prefix = tokenizer.prefix if record.starts else ()
         end = [tokenizer.end_id] if record.ends else []
-        if metadata.get("parses_specials"):  # The text may spell these itself.
+        if are_ids or metadata.get("parses_specials"):  # The text may spell these itself.
             if prefix and tuple(runs[0][0][: len(prefix)]) == prefix:
                 runs[0] = (runs[0][0][len(prefix) :], runs[0][1])
             if len(runs[-1][0]) and runs[-1][0][-1] in tokenizer.end_ids:
@@ -180,4 +189,13 @@ def _texts_to_encode(record: Record) -> tuple[str, ...]:
     if record.names == PAIR:
         prompt, completion = record.texts
         return prompt, prompt + completion, completion
-    return record.texts
+    return () if record.details == token_files.IDS else record.texts
+
+
+def _token_ids(record: Record, tokenizer: Tokenizer) -> np.ndarray:
+    if (largest := (ids := token_files.ids_of(record)).max(initial=0)) >= tokenizer.size:
+        raise UserError(
+            f"{record.where} holds the id {largest:,}, but the tokenizer has {tokenizer.size:,} "
+            "tokens. Give --tokenizer the one that made the file."
+        )
+    return ids

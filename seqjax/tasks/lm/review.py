@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from seqjax.config.schema import DataConfig
+from seqjax.data.readers import token_files
 from seqjax.data.readers.chats import chats_in, is_chat
 from seqjax.data.readers.sources import Skipped
 from seqjax.data.records import Record
+from seqjax.errors import UserError
 from seqjax.tokenizers.base import END_OF_TEXT, Tokenizer
 from seqjax.tokenizers.chat import ChatFormat
 
@@ -27,6 +29,12 @@ def reviewed(
     spellings = [] if data.special_tokens else [s for s in spellings if s != data.separator]
     special, chat = re.compile("|".join(map(re.escape, spellings))), None
     for record in records:
+        if record.details == token_files.IDS and not tokenizer:
+            raise UserError(
+                f"{record.where} holds token ids, so it needs the tokenizer that made them.\n"
+                "Give prepare --tokenizer openai-community/gpt2, for example, or give train "
+                "--config.data.tokenizer."
+            )
         if count := spellings and sum(len(special.findall(text)) for text in record.texts):
             skipped.note(
                 "special tokens that are spelled in the text are read as ordinary text",

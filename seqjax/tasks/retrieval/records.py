@@ -16,7 +16,7 @@ from seqjax import console
 from seqjax.config.schema import DataConfig
 from seqjax.data.prepare.codec import Codec, Located
 from seqjax.data.prepare.corpus_statistics import CorpusStatistics
-from seqjax.data.readers import corpora
+from seqjax.data.readers import splits
 from seqjax.data.readers.queries import read_queries
 from seqjax.data.readers.sources import Skipped, list_files, open_sources, reading
 from seqjax.data.records import Metadata, Record
@@ -77,7 +77,7 @@ class QueryCodec(Codec):
         if not (found := [(file,) for file, _ in list_files(paths, skipped)]):
             raise UserError(f"there are no files in {', '.join(paths)}.")
         skipped.report()
-        return corpora.by_role(found, paths)
+        return splits.by_role(found, paths)
 
     def read(self, paths: Sequence[str], data: DataConfig, skipped: Skipped) -> Iterator[Record]:
         for source in open_sources(paths, skipped):

@@ -12,6 +12,14 @@ from seqjax.tasks.seq2seq.translator import Translator, warn_all_empty
 from seqjax.tokenizers.base import Ids
 
 _SAMPLES = 2
+_HAN = "[\u4e00-\u9fff]"
+_WITHOUT_SPACES = (
+    "[\u0e00-\u0fff"  # Thai, Lao and Tibetan.
+    "\u1000-\u109f\u1780-\u17ff"  # Burmese and Khmer.
+    "\u1950-\u19df\u1a20-\u1aaf\uaa80-\uaadf"  # The Tai scripts.
+    "\u1b00-\u1b7f\ua980-\ua9df\ua000-\ua48f"  # Balinese, Javanese and Yi.
+    "\u3040-\u30ff]"  # Kana.
+)
 
 
 class TextMetrics:
@@ -86,8 +94,8 @@ def rouge_l(texts: Sequence[str], references: Sequence[str]) -> float:
 def _splitting(references: Sequence[str]) -> str:
     """The name of the sacrebleu tokenizer to use.
 
-    The default one would take a Chinese or Japanese sentence, which has no spaces, for one word.
+    The default one would take a sentence in a script without spaces for one word.
     """
     text = "".join(references[:1000])
-    kana, han = (len(re.findall(script, text)) for script in ("[\u3040-\u30ff]", "[\u4e00-\u9fff]"))
-    return "13a" if 3 * (kana + han) <= len(text) else "char" if 10 * kana > han else "zh"
+    others, han = (len(re.findall(script, text)) for script in (_WITHOUT_SPACES, _HAN))
+    return "13a" if 3 * (others + han) <= len(text) else "char" if 10 * others > han else "zh"
