@@ -67,6 +67,7 @@ def test_every_honoured_option_changes_the_outcome_somewhere(tmp_path):
         PAIRS | {"EncoderType": "BiLSTM", "DecoderType": "AttentionLSTM"},
         {"TrainCorpusPath": "d"},
         testing | {"DecodingTopP": 0.5},
+        PAIRS | {"Task": "DPO", "DecoderType": "GPTDecoder"},
     ]
 
     def outcome(options):
