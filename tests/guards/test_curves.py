@@ -1,4 +1,4 @@
-"""Each task's losses from step 0, as release 03b8c4d logged them.
+"""Each task's losses from step 0, as the release that brought the task logged them.
 
 They hold the initial weights, the batches, the dropout masks, the loss and the optimizer in place.
 A change that moves one changes what users' configs give. To add a case, run this file as a
@@ -40,6 +40,7 @@ CASES = {
     "label": {"task": "label"},
     "similarity": {"task": "similarity"},
     "retrieval": TOWERS | {"task": "retrieval", "loss.in_batch": 4, "batch.tokens": 48},
+    "dpo": {"task": "dpo"},
     "lora": {"model.lora_rank": 2, "model.layers": 2},
 }
 
