@@ -11,6 +11,7 @@ import textwrap
 from typing import NamedTuple
 
 import numpy
+import openpyxl
 import pytest
 
 import seqjax
@@ -122,6 +123,10 @@ def write_inputs(folder):
     rows = [(a, "ab"[n % 2], a, b, n % 3, a, b) for n, (a, b) in enumerate(pairs)]
     for name in ("tickets", "held-out", "pairs", "new-pairs", "queries"):
         write_csv(folder / f"{name}.csv", [header, *rows])
+    book = openpyxl.Workbook()
+    for row in [("message", "department"), *(row[:2] for row in rows)]:
+        book.active.append(row)
+    book.save(folder / "tickets.xlsx")
     for day in ("20210803", "20210804"):
         write_lines(folder / "days" / day / "1" / "part-0", ["1,0\t0,1\t1,1"] * 4)
     (folder / "config_online.yaml").write_text("runner: {train_data_dir: days, days: 20210803}")
@@ -237,6 +242,9 @@ def test_the_page_runs(page, page_folder, run_command):
     for number, (language, code) in enumerate(snippets(page)):
         if language == "sh":
             run_command(code)
+            continue
+        if named := re.match(r"# (\w+\.py)\n", code):  # The reader is to save it.
+            (page_folder / named[1]).write_text(code)
             continue
         script = page_folder / f"block_{number}.py"
         script.write_text(code)  # So that a traceback shows the failing line.

@@ -1,7 +1,7 @@
 """The flags for decoding and prediction. Which of them apply depends on the model's task."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 
@@ -90,14 +90,25 @@ _FLAGS: dict[str, dict[str, Any]] = {
     ),
 }
 
+_GROUPS = {
+    "generating text": "max_new_tokens min_new_tokens stop chat repetition_penalty no_repeat_ngram",
+    "sampling": "temperature top_k top_p seed",
+    "beam search": "beam length_penalty n_best",
+    "translation": "prefixes alignments",
+    "scoring text with a language model": "log_probabilities per_token stride joined",
+    "labels and vectors": "probabilities vectors documents",
+}
 GENERATING = tuple(_FLAGS)[:12]
 PREDICTING = tuple(name for name in _FLAGS if name not in ("stride", "joined"))
 SCORING = ("beam", "length_penalty", "repetition_penalty", "stride", "joined")
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    for name in names:
-        parser.add_argument(f"--{name.replace('_', '-')}", **_FLAGS[name])
+def add_options(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    for title, members in _GROUPS.items():
+        group = parser.add_argument_group(title)  # --help leaves out a group that stays empty.
+        for name in members.split():
+            if name in names:
+                group.add_argument(f"--{name.replace('_', '-')}", **_FLAGS[name])
 
 
 def options_of(options: argparse.Namespace) -> dict[str, Any]:

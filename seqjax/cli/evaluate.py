@@ -11,28 +11,31 @@ from seqjax.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_paths(parser, "--data", "raw files, or a prepared folder's validation split", required=True)
-    parser.add_argument(
+    data = parser.add_argument_group("data")
+    add_paths(data, "--data", "raw files, or a prepared folder's validation split", required=True)
+    data.add_argument(
         "--benchmark",
         choices=("lambada", "hellaswag", "core"),
         help="score --data as this benchmark",
     )
-    parser.add_argument("--limit", type=int, metavar="N", help="score only the first N examples")
-    add_options(parser, SCORING)
-    parser.add_argument(
+    data.add_argument("--limit", type=int, metavar="N", help="score only the first N examples")
+    add_reading(data)
+    add_languages(data)
+    checkpoints = parser.add_argument_group("every checkpoint of a run")
+    checkpoints.add_argument(
         "--all-checkpoints",
         action="store_true",
         help="score every checkpoint of the run that has no score yet",
     )
-    parser.add_argument(
+    checkpoints.add_argument(
         "--follow",
         action="store_true",
         help="like --all-checkpoints, but wait for new ones until the run ends",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--plot", metavar="FILE.png", help="draw the confusion matrix to this file")
-    add_reading(parser)
-    add_languages(parser)
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object")
+    output.add_argument("--plot", metavar="FILE.png", help="draw the confusion matrix to this file")
+    add_options(parser, SCORING)
 
 
 def run(options: argparse.Namespace) -> None:

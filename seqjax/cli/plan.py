@@ -22,32 +22,37 @@ _WORTH_CHANGING = 1.02
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload(parser)
-    add_paths(parser, "--data", "a prepared folder or raw files, for their vocabulary and epochs")
-    parser.add_argument(
+    data = parser.add_argument_group("data")
+    add_paths(data, "--data", "a prepared folder or raw files, for their vocabulary and epochs")
+    add_reading(data)
+    add_languages(data)
+    hardware = parser.add_argument_group("hardware")
+    hardware.add_argument(
         "--device",
         metavar="NAME",
         help="the hardware to plan for: h100, 8xh100, rtx4090, v5e-16, 2xv5e-256... (default: this "
         "machine)",
     )
-    parser.add_argument("--memory", type=float, metavar="GIB", help="memory of one --device")
-    parser.add_argument(
+    hardware.add_argument("--memory", type=float, metavar="GIB", help="memory of one --device")
+    hardware.add_argument(
         "--peak", type=float, metavar="TFLOPS", help="peak dense bfloat16 speed of one --device"
     )
-    parser.add_argument(
+    hardware.add_argument(
         "--bandwidth", type=float, metavar="GB/S", help="memory bandwidth of one --device"
     )
-    parser.add_argument(
+    estimate = parser.add_argument_group("the estimate")
+    estimate.add_argument(
         "--mfu", type=float, help="assume this model FLOPs utilization, from 0 to 1"
     )
-    parser.add_argument(
+    estimate.add_argument(
         "--no-compile",
         action="store_true",
         help="estimate by formulas only, without compiling the step",
     )
-    parser.add_argument("--hlo", metavar="FILE", help="write the step's optimised HLO to this file")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_reading(parser)
-    add_languages(parser)
+    estimate.add_argument(
+        "--hlo", metavar="FILE", help="write the step's optimised HLO to this file"
+    )
+    estimate.add_argument("--json", action="store_true", help="print one JSON object")
     add_overrides(parser, "mesh.fsdp=16")
 
 

@@ -8,26 +8,27 @@ from seqjax.cli.options import add_model, add_reading, overrides_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument(
+    data = parser.add_argument_group("input and output")
+    data.add_argument(
         "--input",
         required=True,
         metavar="FILE",
         help="a file with one input per line, or a table; - is standard input",
     )
-    parser.add_argument(
+    data.add_argument(
         "--output",
         metavar="FILE",
         help="the file to write: text, .jsonl or, for vectors, .npy (default: standard output)",
     )
-    add_options(parser, PREDICTING)
+    add_reading(data)
     for side, doc in {
         "input": "split the raw input into pieces",
         "output": "join the pieces of the output",
     }.items():
-        parser.add_argument(
+        data.add_argument(
             f"--{side}-pieces", metavar="FILE.model", help=f"{doc} with this SentencePiece model"
         )
-    add_reading(parser)
+    add_options(parser, PREDICTING)
 
 
 def run(options: argparse.Namespace) -> None:

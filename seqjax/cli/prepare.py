@@ -19,23 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task",
         default="lm",
-        help="lm (default), seq2seq, tag-text, classify, label, similarity or retrieval",
+        help="lm (default), dpo, seq2seq, tag-text, classify, label, similarity or retrieval",
     )
-    add_paths(parser, "--valid", "validation files (default: a seeded random sample of the input)")
-    parser.add_argument(
+    add_plugins(parser)
+    reading = parser.add_argument_group("reading")
+    add_paths(
+        reading, "--valid", "validation data (default: files named so in INPUT, or a seeded sample)"
+    )
+    add_reading(reading)
+    add_languages(reading)
+    tokenizer = parser.add_argument_group("tokenizer")
+    tokenizer.add_argument(
         "--tokenizer",
         metavar="SPEC",
         help="sentencepiece (default), char, word, subtoken, trigram, a vocabulary file or a MODEL",
     )
-    parser.add_argument(
+    tokenizer.add_argument(
         "--vocab-size",
         type=int,
         metavar="N",
         help="size of the vocabulary to train (default: 32768)",
     )
-    add_plugins(parser)
-    add_reading(parser)
-    add_languages(parser)
     add_overrides(parser, "data.valid_fraction=0.01")
 
 

@@ -10,6 +10,7 @@ import jax
 
 from seqjax import console, files
 from seqjax.config import values
+from seqjax.config.idle import report_idle
 from seqjax.config.loading import apply_overrides
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import (
@@ -223,6 +224,7 @@ def for_this_machine(trained: Config, overrides: dict[str, Any]) -> Config:
                 f"{key} has no effect on a trained model. These do: {', '.join(names)}."
             )
     validate_for_task(config, overrides)
+    report_idle(config, overrides)
     validate_data(config.data, (), has_valid=False)
     validate_mesh(config.mesh)
     return config

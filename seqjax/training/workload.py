@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from seqjax import files
+from seqjax.config.idle import report_idle
 from seqjax.config.registry import TASKS
 from seqjax.config.schema import Config
 from seqjax.config.validation import validate
@@ -65,8 +66,10 @@ def open_workload(
         elif init:
             start = open_model(init).description
             validate(config := inherit_config(job, start))
+            report_idle(config, chosen)
             yield Workload(config, start.tokenizer.size, start.metadata)
         else:
+            report_idle(config, chosen)
             yield Workload(config, vocab_size or _vocab_size(config), {})
 
 

@@ -33,6 +33,30 @@ def test_idle_keys_of_a_flag_or_a_file_get_a_notice_and_the_run_goes_on(cli, cor
     assert "optimizer.momentum has no effect with optimizer.name=adamw" in errors
 
 
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("classify", {"model.tie_embeddings": False}),
+        ("classify", {"performance.loss_chunk": 64}),
+        ("lstm-lm", {"model.norm": "rms"}),
+        ("lstm-lm", {"performance.remat": "full"}),
+        ("demo", {"model.rotary_scaling": "yarn"}),
+        ("demo", {"model.norm_position": "post", "model.first_norm": False}),
+        ("retrieval", {"model.shared_towers": True}),
+        ("retrieval", {"model.towers": "8,8", "model.layers": 3}),
+    ],
+)
+def test_keys_for_a_part_that_the_model_lacks_get_a_notice(preset, settings, capsys):
+    report_idle(load_config(preset, settings), settings)
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"{list(settings)[-1]} has no effect" in line
+
+
+def test_plan_gives_the_notice_too(cli):
+    status, _, errors = cli("plan", "gpt-char", "--config.model.rotary_base=500")
+    assert status == 0 and "model.rotary_base has no effect" in errors
+
+
 def test_keys_that_act_get_none(capsys):
     settings = {"optimizer": {"name": "muon", "momentum": 0.5}}
     report_idle(load_config(settings, {"model": {"positions": "rotary", "rotary_base": 9}}), KEYS)
