@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax import arguments, files
+from seqjax import arguments, console, files
 from seqjax.config.schema import DECODER_TASKS, ENCODER_DECODER_TASKS, Config
 from seqjax.decoding.stepper import on_every_device
 from seqjax.errors import UserError
@@ -196,8 +196,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 def _numbered(items: Inputs) -> Iterator[Input]:
     if isinstance(items, str):
         raise UserError("expected a list of texts, but got one text. Put it in a list.")
-    if isinstance(items, Mapping) or not isinstance(items, Iterable):
+    if not isinstance(items, Iterable):
         raise arguments.wrong_type("the inputs", "a list", items)
+    if isinstance(items, Mapping):
+        console.notice("the inputs are this dictionary's keys. If it is one row, put it in a list.")
     return (_as_input(f"text {number}", item) for number, item in enumerate(items, 1))
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import tempfile
@@ -33,6 +34,7 @@ from hypothesis import settings  # noqa: E402
 
 import seqjax  # noqa: E402
 from seqjax import outages  # noqa: E402
+from seqjax.cli import launched_job  # noqa: E402
 from seqjax.cli.main import run  # noqa: E402
 from seqjax.config import plugins  # noqa: E402
 from seqjax.config.schema import KEYS  # noqa: E402
@@ -70,6 +72,21 @@ def forget_plugins():
 
     yield forget
     forget()
+
+
+@pytest.fixture(scope="session")
+def _remembered_preflight():
+    return functools.cache(
+        lambda words, *rest, check=launched_job._preflight: check([*words], *rest)
+    )
+
+
+@pytest.fixture
+def preflight_once(_remembered_preflight, monkeypatch):
+    """A launcher's checks wait ten seconds for a bucket, so the same job goes through them once."""
+    monkeypatch.setattr(
+        launched_job, "_preflight", lambda words, *rest: _remembered_preflight(tuple(words), *rest)
+    )
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """metrics.jsonl: one line per logged step."""
 
 import contextlib
+import io
 import json
 import math
+import os
 import struct
 import tempfile
 import time
@@ -75,6 +77,11 @@ class MetricsLog:
         # TensorBoard reads a folder's files in the order of their names.
         self._events = f"{_EVENTS}/events.out.tfevents.{time.time():.6f}.seqjax"
         files.make_folder(self._folder / _EVENTS)
+        # They stay open, so that nothing lands in another run's folder of the same name.
+        self._files: dict[str, io.FileIO] = {}
+        for name in (METRICS_FILE, self._events):
+            with files.explaining_writes(self._folder / name):
+                self._files[name] = io.FileIO(self._folder / name, "ab")
         self._append(self._events, _event(0, file_version="brain.Event:2"))
         # This has TensorBoard forget what earlier files say of the steps to come.
         self._append(self._events, _event(kept_step + 1, session_log={"status": "START"}))
@@ -111,21 +118,24 @@ class MetricsLog:
         """Call it before a checkpoint, whose lines a resumed run will not write again."""
         self._published = time.monotonic()
         self._check_owner()
-        for name in (METRICS_FILE, self._events):
+        for name, file in self._files.items():
             if self._scratch:
                 files.write_whole(self._run / name, (self._folder / name).read_bytes())
             else:
                 with files.explaining_writes(self._run / name):
-                    files.sync(self._run / name)
+                    os.fsync(file.fileno())  # A network file system may only now find it full.
 
     def close(self, publish: bool = True) -> None:
-        with self._scratch or contextlib.nullcontext():
+        with self._scratch or contextlib.nullcontext(), contextlib.ExitStack() as closing:
+            for file in self._files.values():
+                closing.enter_context(file)
             if publish:
                 self.publish()
 
     def _append(self, name: str, data: bytes) -> None:
-        with files.explaining_writes(self._folder / name), open(self._folder / name, "ab") as file:
-            file.write(data)
+        with files.explaining_writes(self._folder / name):
+            while data:
+                data = data[self._files[name].write(data) :]
 
 
 def _event(step: int, **contents: Any) -> bytes:

@@ -71,7 +71,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_fault_leaves_only_whole_files_and_the_command_works_afterwards(
-    cli, trained, corpus, tmp_path, name
+    cli, trained, corpus, preflight_once, tmp_path, name
 ):
     (prompts := tmp_path / "prompts.txt").write_text("the cat\n" * 100)
 

@@ -42,7 +42,7 @@ def test_idle_keys_of_a_flag_or_a_file_get_a_notice_and_the_run_goes_on(cli, cor
         ("lstm-lm", {"performance.remat": "full"}),
         ("demo", {"model.rotary_scaling": "yarn"}),
         ("demo", {"model.norm_position": "post", "model.first_norm": False}),
-        ("retrieval", {"model.shared_towers": True}),
+        ("retrieval", {"model.towers": "", "model.shared_towers": True}),
         ("retrieval", {"model.towers": "8,8", "model.layers": 3}),
     ],
 )

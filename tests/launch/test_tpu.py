@@ -63,7 +63,7 @@ class Cloud:
 
 
 @pytest.fixture(autouse=True)
-def cloud(bench, monkeypatch):
+def cloud(bench, preflight_once, monkeypatch):
     cloud = Cloud(bench.root / "cloud")
     cloud.path.mkdir()
     monkeypatch.setenv("FAKE_CLOUD", str(cloud.path))

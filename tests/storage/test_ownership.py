@@ -9,6 +9,7 @@ import seqjax
 from seqjax import files
 from seqjax.errors import UserError
 from seqjax.storage import ownership
+from seqjax.storage.metrics_log import MetricsLog
 from seqjax.storage.ownership import Dispossessed, has_live_owner, owning
 from tests.support import TINY, before_step, files_in, flags, kept_steps, lines_in, start, wait_for
 
@@ -70,3 +71,13 @@ def test_a_bucket_s_folder_has_one_owner(store, monkeypatch):
             with pytest.raises(Dispossessed, match="taken it over"):
                 first.check()
     assert not has_live_owner(folder) and not store.objects
+
+
+def test_a_log_that_missed_the_loss_of_its_folder_leaves_the_new_one_alone(tmp_path):
+    (run := tmp_path / "run").mkdir()
+    log = MetricsLog(files.Path(run), 0)
+    shutil.rmtree(run)
+    (run / "tensorboard").mkdir(parents=True)
+    log.write({"step": 1, "loss": 0.5})
+    log.close()
+    assert not files_in(run)
