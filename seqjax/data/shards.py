@@ -68,7 +68,7 @@ def pack(name: str, arrays: Sequence[np.ndarray], records: Sequence[Record], lim
     lengths = np.array([len(array) for array in arrays])
     if len(values) and (values.min() < 0 or values.max() >= limit):
         bad = np.flatnonzero((values < 0) | (values >= limit))[0]
-        record = records[np.searchsorted(lengths.cumsum(), bad, "right")]
+        record = records[int(np.searchsorted(lengths.cumsum(), bad, "right"))]
         raise UserError(
             f"{record.where}: {name} would hold the id "
             f"{values[bad]}, outside 0 to {limit - 1}. The tokenizer's vocabulary is inconsistent."

@@ -36,7 +36,7 @@ def _blocks(class_of: tuple[int, ...]) -> _Blocks:
     size, starts, used = sizes.max(), np.zeros_like(sizes), 0
     for number, members in enumerate(sizes):
         starts[number] = used + (-used % size if used % size + members > size else 0)
-        used = starts[number] + members
+        used = int(starts[number] + members)
     by_class = np.argsort(class_of, kind="stable")
     places = np.empty(len(class_of), np.int32)
     places[by_class] = np.arange(len(class_of)) + (starts - sizes.cumsum() + sizes).repeat(sizes)
