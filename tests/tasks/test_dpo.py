@@ -4,17 +4,21 @@ import json
 import math
 import shutil
 
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import seqjax
 from seqjax import dpo
+from seqjax.config.loading import load_config
 from seqjax.data.prepared import Prepared
 from seqjax.errors import UserError
+from seqjax.ops.kernels import Kernels
 from seqjax.tasks.lm.review import marked
 from tests.chats import SMOLLM2, SYSTEM, turns, write_chat_tokenizer
 from tests.examples import write_csv, write_lines
-from tests.support import assert_same_run, logged, preempted_at, saved_arrays, write_rows
+from tests.support import TINY, assert_same_run, logged, preempted_at, saved_arrays, write_rows
 
 PAIRS = [
     {"prompt": "the cat ", "chosen": "sat.", "rejected": "ran on."},
@@ -143,6 +147,48 @@ def test_the_loss_is_the_paper_s_formula_of_both_models_scores(
     )
     assert logged(run, "preference_accuracy")[-1] == 1
     assert saved_arrays(run).keys() == saved_arrays(trained).keys(), "it holds no second model"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {},
+        {"positions": "rotary", "kv_heads": 1, "window": 5, "window_pattern": "10", "experts": 2},
+    ],
+)
+def test_reading_a_prompt_once_changes_no_score_or_gradient(tmp_path, model):
+    rows = [pair | {"prompt": "the cat sat " + pair["prompt"]} for pair in PAIRS]
+    rows += [
+        {"prompt": "the cat sat on a ", "chosen": "mat" * n, "rejected": "mat"} for n in (2, 9)
+    ]
+    data = write_rows(tmp_path / "a.jsonl", rows)
+    settings = {"task": "dpo", "model.layers": 2, "model.context": 32, "data.valid_fraction": 0}
+    settings = TINY | settings | {"batch.tokens": 384, "batch.buckets": 1}
+    settings |= {f"model.{key}": value for key, value in model.items()}
+    batch = next(iter(seqjax.batches(settings, data=data)))
+    assert batch["order"].shape[1] < 0.85 * batch["inputs"][0].size
+    task = dpo.DPO(load_config(settings, {}), 128, {}, Kernels())
+    # Larger weights than at the start of a run make each token matter.
+    params = jax.tree.map(lambda x: 10 * x, nn.unbox(jax.jit(task.init)(jax.random.key(0))))
+
+    @jax.jit
+    def results(batch):
+        scores, backward = jax.vjp(lambda params: task.answer_scores(params, batch), params)
+        return scores, backward(np.array([[1, -0.5]] * len(scores), np.float32))
+
+    apart = {name: x for name, x in batch.items() if name not in ("order", "places")}
+    for found, expected in zip(*(jax.tree.leaves(results(x)) for x in (batch, apart)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * max(1, abs(expected).max()))
+
+
+def test_a_mixture_of_pairs_with_long_and_short_prompts_trains(trained, tmp_path):
+    sets = []
+    for name, prompt in (("long", "the cat sat "), ("short", "a")):
+        rows = [{"prompt": prompt, "chosen": "on a mat."[: 14 - len(prompt)], "rejected": "ran."}]
+        data = write_rows(tmp_path / f"{name}.jsonl", rows * 4)
+        sets.append(seqjax.prepare(data, tmp_path / name, task="dpo", tokenizer=trained))
+    seqjax.train("dpo", data=sets, init=trained, out=(run := tmp_path / "run"), overrides=QUICK)
+    assert logged(run, "loss")[-1] < 0.6
 
 
 def test_with_lora_it_outlives_its_start_and_its_scores(

@@ -1,7 +1,8 @@
 """How preferences are stored.
 
 "tokens" holds the prompt with the chosen answer, and "second" the prompt with the rejected one.
-"starts" holds where the answer starts in each of the two.
+"starts" holds where the answer starts in each of the two, and "shared" how many tokens they have in
+common at their start.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +46,12 @@ class PreferenceCodec(Codec):
         return lm_records.prompt_metadata(split_stats, data, tokenizer) | {"prompted": True}
 
     def limits(self, tokenizer: Tokenizer, metadata: Metadata) -> dict[str, int]:
-        return {"tokens": tokenizer.size, "second": tokenizer.size, "starts": 2**32}
+        return {
+            "tokens": tokenizer.size,
+            "second": tokenizer.size,
+            "starts": 2**32,
+            "shared": 2**32,
+        }
 
     def encode(
         self, records: Sequence[Record], tokenizer: Tokenizer, metadata: Metadata
@@ -58,7 +64,9 @@ class PreferenceCodec(Codec):
         ]
         plain = lm_records.plain_runs(pairs, tokenizer, metadata)
         chat = lm_records.chat_format(tokenizer, metadata) if "chat_template" in metadata else None
-        columns: dict[str, list[np.ndarray]] = {"tokens": [], "second": [], "starts": []}
+        columns: dict[str, list[np.ndarray]] = {
+            name: [] for name in self.limits(tokenizer, metadata)
+        }
         for record in records:
             if chat and is_chat(record):
                 both = chats_in(record)
@@ -68,7 +76,10 @@ class PreferenceCodec(Codec):
             else:
                 sides = [next(plain), next(plain)]
             sides = [lm_records.with_lead(runs, tokenizer) for runs in sides]
-            for name, runs in zip(("tokens", "second"), sides, strict=True):
-                columns[name].append(lm_records.ids_in(runs))
+            chosen, rejected = map(lm_records.ids_in, sides)
+            columns["tokens"].append(chosen)
+            columns["second"].append(rejected)
+            is_same = chosen[: len(rejected)] == rejected[: len(chosen)]
+            columns["shared"].append(np.array([np.append(is_same, False).argmin()]))
             columns["starts"].append(np.array([lm_records.scored_in(x).argmax() for x in sides]))
         return columns

@@ -1,8 +1,6 @@
 """What every way of learning from preferences needs: the data, and each answer's score."""
 
 import abc
-import functools
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -12,16 +10,17 @@ from seqjax.data.batching.buckets import single_pass
 from seqjax.data.batching.loader import DeviceBatch
 from seqjax.data.batching.plans import Batch, Batches, Plan, Shape
 from seqjax.data.prepared import TOKEN_COLUMNS, Split
+from seqjax.models.shared_prefix import Packing, SharedPrefixGPT, can_share
 from seqjax.parallel.mesh import constrain
 from seqjax.tasks.base import EvalOptions, Losses, Metrics, Params, Scorer
 from seqjax.tasks.examples import Examples, report_cut, stand_in, synthetic_ids, training_plan
 from seqjax.tasks.lm.batches import report_unscored
 from seqjax.tasks.lm.review import marked
 from seqjax.tasks.lm.task import LanguageModelling
+from seqjax.tasks.preference.batches import as_batch, longer_sides, pair_batches
 from seqjax.tasks.preference.records import PreferenceCodec
 from seqjax.tasks.reference import ReferenceScores
 from seqjax.tasks.summing import LossSums, other_means
-from seqjax.tokenizers.base import Ids
 
 
 class PreferenceLearning(LanguageModelling):
@@ -52,8 +51,15 @@ class PreferenceLearning(LanguageModelling):
             constrain(batch[name].reshape(-1, batch[name].shape[-1]), "batch", None)
             for name in ("inputs", "targets")
         )
-        hidden, _ = self.model.forward(params, inputs, batch["sizes"].ravel(), key=dropout_key)
-        scores = self.model.lm_head(params).log_probabilities(hidden, targets)
+        head = self.model.lm_head(params)
+        if "order" in batch:
+            packing = Packing(batch["order"], batch["places"])
+            model = SharedPrefixGPT(self.config.model, self.kernels, self.vocab_size)
+            hidden = model.forward(params, inputs, packing, key=dropout_key)
+            scores = packing.unpack(head.log_probabilities(hidden, packing.pack(targets)))
+        else:
+            hidden, _ = self.model.forward(params, inputs, batch["sizes"].ravel(), key=dropout_key)
+            scores = head.log_probabilities(hidden, targets)
         return (scores.reshape(batch["weights"].shape) * batch["weights"]).sum(-1)
 
     def reference_scores(self, params: Params, batch: DeviceBatch) -> jax.Array:
@@ -70,17 +76,17 @@ class PreferenceLearning(LanguageModelling):
         numbers = np.arange(len(examples))
         starts = split.column("starts").read(0, 2 * len(numbers)).reshape(-1, 2)
         budget = max(self.config.batch.tokens // 2, longest)
-        plan = training_plan(numbers[:, None], _lengths(examples), longest, self.config, budget)
+        plan = training_plan(numbers[:, None], longer_sides(examples), longest, self.config, budget)
         if self.config.batch.too_long == "truncate":
             report_unscored(int((starts.min(1) > longest).sum()), len(numbers), longest)
-        return _batches(split, examples, plan)
+        return self._batches(split, examples, plan)
 
     def synthetic_batches(self) -> Batches:
         length = self.config.sequence_length
 
         def fill(items: np.ndarray, shape: Shape) -> Batch:
             ids = synthetic_ids(items, length + 1, self.vocab_size)
-            batch = _as_batch(
+            batch = as_batch(
                 ids, [each[::-1] for each in ids], [np.ones(2, int)] * len(ids), length
             )
             return batch | {"reference": np.zeros((len(ids), 2), np.float32)}
@@ -90,12 +96,12 @@ class PreferenceLearning(LanguageModelling):
     def scorer(self, split: Split, eval_options: EvalOptions, mesh: Mesh) -> Scorer:
         examples, longest = Examples(split), self.config.sequence_length
         numbers = examples.to_score(eval_options)
-        report_cut(lengths := _lengths(examples)[numbers], longest)
+        report_cut(lengths := longer_sides(examples)[numbers], longest)
         budget = max(eval_options.batch_tokens // 2, longest)
         plan = single_pass(
             numbers[:, None], np.minimum(lengths, longest), budget, longest, eval_options.shapes
         )
-        sums = LossSums(self, _batches(split, examples, plan), mesh, eval_options.offline)
+        sums = LossSums(self, self._batches(split, examples, plan), mesh, eval_options.offline)
 
         def score(params: Params) -> Metrics:
             totals, weights = sums(params)
@@ -118,37 +124,6 @@ class PreferenceLearning(LanguageModelling):
             lines.append(f"{title} {marked(split.tokenizer, ids, is_scored)}")
         return [*lines, "          (⟦this⟧ is scored)"]
 
-
-def _lengths(examples: Examples) -> np.ndarray:
-    """The targets of each pair's longer sequence."""
-    return np.maximum(*map(examples.lengths, TOKEN_COLUMNS)) - 1
-
-
-def _batches(split: Split, examples: Examples, plan: Plan) -> Batches:
-    bare = Batches(plan, functools.partial(_fill, examples), examples.reads)
-    return ReferenceScores(split, bare, shape=(2,)).batches
-
-
-def _fill(examples: Examples, items: np.ndarray, shape: Shape) -> Batch:
-    chosen, rejected, starts = (examples.read(n, items[:, 0]) for n in (*TOKEN_COLUMNS, "starts"))
-    return _as_batch(chosen, rejected, starts, shape.length)
-
-
-def _as_batch(
-    chosen: Sequence[Ids], rejected: Sequence[Ids], starts: Sequence[Ids], length: int
-) -> Batch:
-    text = np.zeros((len(chosen), 2, length + 1), np.int32)
-    weights, sizes = np.zeros((len(chosen), 2, length), np.float32), np.zeros((len(chosen), 2), int)
-    for row, pair in enumerate(zip(chosen, rejected, strict=True)):
-        for side, ids in enumerate(pair):
-            sizes[row, side] = size = min(len(ids) - 1, length)
-            text[row, side, : size + 1] = ids[: size + 1]
-            weights[row, side, starts[row][side] - 1 : size] = 1
-    return {
-        "inputs": text[..., :-1],
-        "targets": text[..., 1:],
-        "weights": weights,
-        "sizes": sizes.astype(np.int32),
-        "lengths": sizes.sum(1, np.int32),
-        "is_pair": np.ones(len(chosen), np.float32),
-    }
+    def _batches(self, split: Split, examples: Examples, plan: Plan) -> Batches:
+        bare = pair_batches(split, examples, plan, can_share(self.config.model))
+        return ReferenceScores(split, bare, shape=(2,)).batches

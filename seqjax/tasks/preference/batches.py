@@ -1,0 +1,91 @@
+"""The arrays of a batch of pairs. `PreferenceLearning` describes them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from seqjax.data.batching.plans import Batch, Batches, Plan, Selection, Shape
+from seqjax.data.prepared import TOKEN_COLUMNS, Split
+from seqjax.tasks.examples import Examples
+from seqjax.tokenizers.base import Ids
+
+_WORTH_SHARING = 0.1
+"""The least share of a batch's tokens that packing must save, since it costs copies of q, k, v."""
+
+
+def longer_sides(examples: Examples) -> np.ndarray:
+    """The targets of each pair's longer sequence."""
+    return np.maximum(*map(examples.lengths, TOKEN_COLUMNS)) - 1
+
+
+def pair_batches(split: Split, examples: Examples, plan: Plan, share: bool) -> Batches:
+    """With `share`, batches also say how to pack each pair, so that its prompt is read once."""
+    # The last common token is followed by two targets, so it is read twice.
+    shared = np.maximum(split.column("shared").read(0, len(examples)).astype(int) - 1, 0)
+
+    def fill(items: np.ndarray, shape: Shape) -> Batch:
+        numbers = items[:, 0]
+        chosen, rejected, starts = (examples.read(n, numbers) for n in (*TOKEN_COLUMNS, "starts"))
+        batch = as_batch(chosen, rejected, starts, shape.length)
+        return batch | _packing(batch["sizes"], shared[numbers], shape) if shape.source else batch
+
+    return Batches(_Packed(plan, examples, shared) if share else plan, fill, examples.reads)
+
+
+class _Packed:
+    """The same plan. A shape's `source` is now the tokens that packing saves in every pair."""
+
+    def __init__(self, plan: Plan, examples: Examples, shared: np.ndarray):
+        self._plan, self.always_full = plan, plan.always_full
+        self.epoch_steps, self.tokens_per_step = plan.epoch_steps, plan.tokens_per_step
+        bounds = sorted({shape.length for shape in plan.shapes})
+        bucket_of = np.minimum(np.searchsorted(bounds, longer_sides(examples)), len(bounds) - 1)
+        sizes = np.stack([examples.lengths(name) - 1 for name in TOKEN_COLUMNS], 1)
+        self._saved = {}
+        for bucket, bound in enumerate(bounds):
+            cut = np.minimum(sizes[bucket_of == bucket], bound)
+            rows = cut.sum(1) - np.minimum(shared[bucket_of == bucket], cut.min(1))
+            saved = 2 * bound - int(rows.max(initial=bound))
+            self._saved[bound] = saved if saved >= _WORTH_SHARING * 2 * bound else 0
+        self.shapes = list(map(self._shape, plan.shapes))
+
+    def _shape(self, shape: Shape) -> Shape:
+        return shape._replace(source=self._saved[shape.length])
+
+    def __getitem__(self, step: int) -> Selection:
+        items, shape = self._plan[step]
+        return Selection(items, self._shape(shape))
+
+
+def _packing(sizes: np.ndarray, shared: np.ndarray, shape: Shape) -> Batch:
+    """The arrays of a `Packing`. What they say of padding is arbitrary, but within bounds."""
+    length, row_length = shape.length, 2 * shape.length - shape.source
+    first, shared = sizes[:, :1], np.minimum(shared, sizes.min(1))[:, None]
+    in_row, in_sequence = np.arange(row_length), np.arange(length)
+    order = np.where(in_row < first, in_row, length + shared + in_row - first)
+    second = np.where(in_sequence < shared, in_sequence, first + in_sequence - shared)
+    places = np.stack([np.broadcast_to(in_sequence, second.shape), second], 1)
+    return {
+        "order": np.minimum(order, 2 * length - 1).astype(np.int32),
+        "places": np.minimum(places, row_length - 1).astype(np.int32),
+    }
+
+
+def as_batch(
+    chosen: Sequence[Ids], rejected: Sequence[Ids], starts: Sequence[Ids], length: int
+) -> Batch:
+    text = np.zeros((len(chosen), 2, length + 1), np.int32)
+    weights, sizes = np.zeros((len(chosen), 2, length), np.float32), np.zeros((len(chosen), 2), int)
+    for row, pair in enumerate(zip(chosen, rejected, strict=True)):
+        for side, ids in enumerate(pair):
+            sizes[row, side] = size = min(len(ids) - 1, length)
+            text[row, side, : size + 1] = ids[: size + 1]
+            weights[row, side, starts[row][side] - 1 : size] = 1
+    return {
+        "inputs": text[..., :-1],
+        "targets": text[..., 1:],
+        "weights": weights,
+        "sizes": sizes.astype(np.int32),
+        "lengths": sizes.sum(1, np.int32),
+        "is_pair": np.ones(len(chosen), np.float32),
+    }
