@@ -36,7 +36,7 @@ def start_devices(tune_process: bool = False) -> None:
 
 
 def return_free_memory() -> None:
-    """Gives back what the compiler's threads have freed, which a step on a CPU cannot reuse."""
+    """Gives back what compiling or saving has freed in other threads, where no step can use it."""
     if _is_cpu_with_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -19,6 +19,7 @@ from seqjax import checksums, files, outages
 from seqjax.errors import SeqjaxError, UserError
 from seqjax.layers import lora
 from seqjax.parallel import hosts
+from seqjax.parallel.devices import return_free_memory
 from seqjax.storage.checkpoints import (
     RECORD,
     Checkpoint,
@@ -157,6 +158,7 @@ class CheckpointWriter:
 
     def save(self, progress: Progress, params: Any, opt_state: Any) -> None:
         self.wait()
+        return_free_memory()
         started, name = time.monotonic(), str(progress.step)
         hosts.on_leader(self._check_owner)
         # An object store cannot rename, so there only the record says that it is whole.
@@ -210,6 +212,7 @@ class CheckpointWriter:
             if hosts.is_leader():
                 self._make_whole(draft, progress)
                 self._prune()
+        return_free_memory()
         self.seconds = time.monotonic() - started
 
     def _make_whole(self, draft: files.Path, progress: Progress) -> None:
