@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
+import seqjax
 from seqjax import files
 from seqjax.config import values
 from seqjax.config.loading import load_config
@@ -27,7 +29,7 @@ from seqjax.storage.huggingface.configs import read_config
 from seqjax.training.state import abstract_params
 from seqjax.training.workload import Workload
 from tests.programs import assert_keeps_the_fsdp_rules, compile_step, sharded_task
-from tests.support import MODERN, SPEEDRUN, flags, random_params
+from tests.support import MODERN, SPEEDRUN, flags, random_params, write_rows
 
 OBSTACLE = compiling.obstacle(parse_machine("h100"))
 SMALL = {"model.layers": 1, "model.width": 128, "model.heads": 2, "model.context": 128}
@@ -61,6 +63,21 @@ def attention_calls(program):
 def test_every_task_compiles_with_cudnn_attention(name, machine):
     task, mesh = on_h100(name, machine)
     assert attention_calls(compile_step(task, mesh)) >= 2 * 2  # Both ways, in each micro-batch.
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_pairs_that_share_a_prompt_keep_cudnn_attention(machine, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("os.environ", dict(os.environ))  # plan sets variables for libtpu.
+    pair = {"prompt": "the cat sat " * 7, "chosen": "on a mat.", "rejected": "up."}
+    data = write_rows(tmp_path / "pairs.jsonl", [pair] * 64)
+    settings = SMALL | MACHINES[machine] | {"task": "dpo", "data.tokenizer": "char"}
+    (config := tmp_path / "dpo.json").write_text(json.dumps(settings))
+    assert "order" in next(
+        iter(seqjax.batches(SMALL | {"task": "dpo", "data.tokenizer": "char"}, data=data))
+    )
+    status, out, errors = cli("plan", config, "--data", data, "--device", machine, "--json")
+    assert status == 0, errors
+    assert json.loads(out)["compiler"]["cudnn_attention"]
 
 
 @pytest.mark.parametrize(("frozen", "card"), [("bfloat16", 24e9), ("int4", 12e9)])
@@ -149,21 +166,26 @@ def test_the_speedrun_model_s_lookups_keep_them_too(capfd):
 
 
 def test_an_involuntary_rematerialization_would_be_noticed(capfd):
-    """Left to the compiler, the embedding's gradient has one on a mesh of data and fsdp."""
+    """Every version has one in this resharding. Only jax 0.10 has one in a plain lookup."""
     task, mesh = sharded_task({}, **GPU), mesh_of("8xh100", MeshConfig(data=2, fsdp=4))
     tokens = jax.ShapeDtypeStruct((8, 56), jnp.int32, sharding=replicated(mesh))
-
     table = abstract_params(task, mesh)["token_table"]
+    by_batch = NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
+    vectors = jax.ShapeDtypeStruct((8, 56, 128), jnp.float32, sharding=by_batch)
 
-    def complains(look_up):
-        def loss(table, tokens):
-            return jnp.square(embedding.constrain(look_up(table, tokens), "batch")).sum()
+    def reshard(x):
+        return jax.lax.with_sharding_constraint(2 * x, PartitionSpec(None, None, "fsdp")).sum(0)
 
+    def loss(table, tokens):
+        return jnp.square(embedding.look_up(table, tokens)).sum()
+
+    def complains(function, *arguments):
         with jax.set_mesh(mesh):
-            jax.jit(jax.grad(loss), out_shardings=table.sharding).lower(table, tokens).compile()
+            function.lower(*arguments).compile()
         return "Involuntary full rematerialization" in capfd.readouterr().err
 
-    assert complains(lambda table, tokens: table[tokens]) and not complains(embedding.look_up)
+    assert complains(jax.jit(reshard), vectors)
+    assert not complains(jax.jit(jax.grad(loss), out_shardings=table.sharding), table, tokens)
 
 
 @pytest.fixture
