@@ -128,4 +128,6 @@ def _read(file: str) -> dict[str, Any]:
         raise UserError(f"{file}{place}: this is not valid YAML ({error.problem}).") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{file} cannot be read as YAML: {error}") from None
-    raise UserError(f'{file} has no "runner", so it is no PaddleRec config. Ours are .py files.')
+    raise UserError(
+        f'{file} holds no config. Give keys of seqjax, such as "model", or PaddleRec\'s "runner".'
+    )

@@ -1,5 +1,6 @@
 """A model's labels: their ids, a loss for each label column, and checks for bad labels."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -117,9 +118,15 @@ class Labels:
                 console.notice(f'these labels of "{column}" occur only once: {listed(rare)}.')
             spellings: dict[str, str] = {}
             for label in counts:
-                if (other := spellings.setdefault(label.casefold(), label)) != label:
+                plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+                if (other := spellings.setdefault(plain, label)) != label:
+                    how = (
+                        "case"
+                        if other.casefold() == label.casefold()
+                        else "their Unicode form or a final period"
+                    )
                     console.notice(
-                        f'"{other}" and "{label}" differ only in case, and count as two labels.'
+                        f'"{other}" and "{label}" differ only in {how}, and count as two labels.'
                     )
 
     def describe(self) -> list[str]:

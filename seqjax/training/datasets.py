@@ -57,7 +57,9 @@ class Datasets:
 
     def describe(self) -> str:
         def count(splits: dict[str, Split]) -> str:
-            return " + ".join(f"{split.summary()['tokens']:,}" for split in splits.values()) or "no"
+            return (
+                " + ".join(f"{split.summary()['tokens']:,}" for split in splits.values()) or "none"
+            )
 
         shares = ", ".join(f"{name} {weight:.1%}" for name, weight in self.weights.items())
         mixture = f" (mixed as {shares})" if len(self.train) > 1 else ""

@@ -140,6 +140,13 @@ FORMS = {
     "arguments as text": (with_reply(tool_calls=[AS_TEXT]), CHATS["tools"]),
     "function_call": (with_reply(content=None, function_call=CALL["function"]), CHATS["tools"]),
     "sharegpt": ({"conversations": SHAREGPT, "tools": json.dumps(TOOLS)}, CHATS["tools"]),
+    "spaced roles": (
+        {
+            "conversations": [turn | {"from": f" {turn['from']} "} for turn in SHAREGPT],
+            "tools": json.dumps(TOOLS),
+        },
+        CHATS["tools"],
+    ),
     "parts": ({"messages": turns(parts("Op", "en?"), parts("Yes."))}, CHATS["plain"]),
     "alpaca": (
         {"system": "Be brief.", "instruction": "Open?", "input": "Now?", "output": 7},

@@ -173,10 +173,11 @@ def test_an_empty_pass_stops_the_run_or_is_skipped(tmp_path, capsys):
     [
         ("runner:\n  days: [1\n", "line 3, column 1"),
         ("runner: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("", "holds no config"),
         (YAML.replace("20210901", "20210832"), "no date"),
         (YAML.replace("data/train", "afs:/x"), "is on afs"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_faulty_yaml_file_is_refused(content, message, cli, tmp_path):
     (tmp_path / "c.yaml").write_text(content)

@@ -123,7 +123,7 @@ def _message(where: str, given: Row) -> Message:
     if "from" in given and "role" not in given:
         given = _from_sharegpt(where, given)
     message = {key: value for key, value in given.items() if value is not None or key == "content"}
-    message["role"] = text_field(where, given, "role", "")
+    message["role"] = text_field(where, given, "role", "").strip()
     if call := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call}]
     if calls := structured(where, message.pop("tool_calls", None) or []):
@@ -143,7 +143,7 @@ def _message(where: str, given: Row) -> Message:
 
 
 def _from_sharegpt(where: str, given: Row) -> Row:
-    role = text_field(where, given, "from", "").lower()
+    role = text_field(where, given, "from", "").strip().lower()
     others = {key: value for key, value in given.items() if key not in ("from", "value")}
     if role != "function_call":
         content = text_or_number(where, given, "value", "")
