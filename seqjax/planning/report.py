@@ -44,6 +44,11 @@ def make_plan(
     memory, seconds = estimate.memory(layout), estimate.seconds(layout, hardware.machine)
     if device.platform == "cpu":
         memory |= {kind: size // devices for kind, size in estimate.host_memory().items()}
+        if len(shapes) > 1:
+            # A step's scratch block may not fit where the last one was freed, so the heap comes to
+            # hold two. It gives both back before a save.
+            scratch = memory["activations"] + memory["workspace"]
+            memory["heap"] = max(scratch - memory["checkpoint"], 0)
 
     compiler, fits = None, sum(memory.values()) <= hardware.memory
     if machine and compile_step:
