@@ -20,8 +20,9 @@ def longer_sides(examples: Examples) -> np.ndarray:
 
 def pair_batches(split: Split, examples: Examples, plan: Plan, share: bool) -> Batches:
     """With `share`, batches also say how to pack each pair, so that its prompt is read once."""
-    # The last common token is followed by two targets, so it is read twice.
-    shared = np.maximum(split.column("shared").read(0, len(examples)).astype(int) - 1, 0)
+    if share := share and "shared" in split.limits:
+        # The last common token is followed by two targets, so it is read twice.
+        shared = np.maximum(split.column("shared").read(0, len(examples)).astype(int) - 1, 0)
 
     def fill(items: np.ndarray, shape: Shape) -> Batch:
         numbers = items[:, 0]

@@ -2,7 +2,7 @@
 
 "tokens" holds the prompt with the chosen answer, and "second" the prompt with the rejected one.
 "starts" holds where the answer starts in each of the two, and "shared" how many tokens they have in
-common at their start.
+common at their start. Data that lacks "shared" is read too, with each prompt computed twice.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
