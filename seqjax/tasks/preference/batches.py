@@ -20,17 +20,26 @@ def longer_sides(examples: Examples) -> np.ndarray:
 
 def pair_batches(split: Split, examples: Examples, plan: Plan, share: bool) -> Batches:
     """With `share`, batches also say how to pack each pair, so that its prompt is read once."""
-    if share := share and "shared" in split.limits:
-        # The last common token is followed by two targets, so it is read twice.
-        shared = np.maximum(split.column("shared").read(0, len(examples)).astype(int) - 1, 0)
 
     def fill(items: np.ndarray, shape: Shape) -> Batch:
-        numbers = items[:, 0]
-        chosen, rejected, starts = (examples.read(n, numbers) for n in (*TOKEN_COLUMNS, "starts"))
-        batch = as_batch(chosen, rejected, starts, shape.length)
-        return batch | _packing(batch["sizes"], shared[numbers], shape) if shape.source else batch
+        chosen, rejected, starts = (
+            examples.read(n, items[:, 0]) for n in (*TOKEN_COLUMNS, "starts")
+        )
+        return as_batch(chosen, rejected, starts, shape.length)
 
-    return Batches(_Packed(plan, examples, shared) if share else plan, fill, examples.reads)
+    if not (share and "shared" in split.limits):
+        return Batches(plan, fill, examples.reads)
+
+    # The last common token is followed by two targets, so it is read twice.
+    shared = np.maximum(split.column("shared").read(0, len(examples)).astype(int) - 1, 0)
+
+    def fill_packed(items: np.ndarray, shape: Shape) -> Batch:
+        batch = fill(items, shape)
+        return (
+            batch | _packing(batch["sizes"], shared[items[:, 0]], shape) if shape.source else batch
+        )
+
+    return Batches(_Packed(plan, examples, shared), fill_packed, examples.reads)
 
 
 class _Packed:

@@ -20,6 +20,7 @@ from seqjax.data.records import PAIR, Metadata, Record
 from seqjax.tasks.lm import records as lm_records
 from seqjax.tasks.lm.review import reviewed
 from seqjax.tokenizers.base import Tokenizer
+from seqjax.tokenizers.chat import shared_length
 
 
 class PreferenceCodec(Codec):
@@ -79,7 +80,6 @@ class PreferenceCodec(Codec):
             chosen, rejected = map(lm_records.ids_in, sides)
             columns["tokens"].append(chosen)
             columns["second"].append(rejected)
-            is_same = chosen[: len(rejected)] == rejected[: len(chosen)]
-            columns["shared"].append(np.array([np.append(is_same, False).argmin()]))
+            columns["shared"].append(np.array([shared_length(chosen.tolist(), rejected.tolist())]))
             columns["starts"].append(np.array([lm_records.scored_in(x).argmax() for x in sides]))
         return columns
