@@ -176,8 +176,11 @@ def test_an_involuntary_rematerialization_would_be_noticed(capfd):
     def reshard(x):
         return jax.lax.with_sharding_constraint(2 * x, PartitionSpec(None, None, "fsdp")).sum(0)
 
-    def loss(table, tokens):
-        return jnp.square(embedding.look_up(table, tokens)).sum()
+    def gradient(look_up):
+        def loss(table, tokens):
+            return jnp.square(embedding.constrain(look_up(table, tokens), "batch")).sum()
+
+        return jax.jit(jax.grad(loss), out_shardings=table.sharding)
 
     def complains(function, *arguments):
         with jax.set_mesh(mesh):
@@ -185,7 +188,9 @@ def test_an_involuntary_rematerialization_would_be_noticed(capfd):
         return "Involuntary full rematerialization" in capfd.readouterr().err
 
     assert complains(jax.jit(reshard), vectors)
-    assert not complains(jax.jit(jax.grad(loss), out_shardings=table.sharding), table, tokens)
+    if jax.__version_info__ < (0, 11):
+        assert complains(gradient(lambda table, tokens: table[tokens]), table, tokens)
+    assert not complains(gradient(embedding.look_up), table, tokens)
 
 
 @pytest.fixture
